@@ -1,0 +1,35 @@
+"""All that the front end knows about an engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+Logits = list[list[float]]  # for each read position, one logit an option
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    positions: list[int]  # where to read, one a question
+    rows: list[list[int]]  # for each position, the rows of the readout that are its options
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    device: str
+    tokens_per_second: float  # of all replicas together, measured at warm-up
+    step_tokens: int
+    replicas: int = 1
+
+
+class Engine(Protocol):
+    async def start(self) -> EngineInfo:
+        """Load, check and warm up."""
+
+    async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
+        """Run each prompt once. Cancelling drops those that haven't started."""
+
+    async def wait_dead(self) -> None:
+        """Return when the engine has died."""
+
+    async def close(self) -> None: ...

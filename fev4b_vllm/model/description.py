@@ -1,0 +1,37 @@
+"""What the rest of the package knows about a verified model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    scale: float
+    sha256: str
+    origin: str
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A decision checkpoint's own head: at each `marker`, row i scores the option coded `codes[i]`."""
+
+    path: Path
+    marker: str
+    codes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    version: str
+    release_date: str
+    weights_dir: Path
+    architecture: str
+    max_positions: int
+    fingerprint: str  # covers every file that can affect an answer
+    temperature: float = 1.0
+    readout: Readout | None = None  # None for a chat model
+    chat_template: str | None = None
+    adapter: Adapter | None = None
+    aliases: tuple[str, ...] = ()

@@ -1,0 +1,91 @@
+"""Read and hash a model's files, with errors that name the file and the remedy."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from fev4b_vllm.errors import StartupError
+
+INDEX = "model.safetensors.index.json"
+
+
+def damaged(path: Path, how: str) -> StartupError:
+    return StartupError(f"{path} {how}. Fetch a fresh copy of it (hf download --force-download).")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blame `path` for whatever goes wrong while its contents are used."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise damaged(path, "is missing") from None
+    except OSError as error:
+        raise StartupError(f"{path} can't be read ({error}). Check its permissions.") from None
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(path, f"is corrupt or incomplete ({type(error).__name__}: {error})") from None
+
+
+@contextmanager
+def json_file(path: Path) -> Iterator[dict[str, Any]]:
+    with reading(path):
+        yield json.loads(path.read_bytes())
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The index, if there is one, and the shards."""
+    if not (folder / INDEX).exists():
+        return [folder / (INDEX if any(folder.glob("model*-of-*.safetensors")) else "model.safetensors")]
+    with json_file(folder / INDEX) as index:
+        return [folder / INDEX, *(folder / shard for shard in sorted(set(index["weight_map"].values())))]
+
+
+def tensor_shapes(path: Path) -> dict[str, list[int]]:
+    """Opening also proves that the file is as long as its header says."""
+    with reading(path), safe_open(path, "numpy") as tensors:
+        return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+
+
+def weight_shapes(folder: Path) -> dict[str, list[int]]:
+    shards = {path.name: tensor_shapes(path) for path in weight_files(folder) if path.name != INDEX}
+    if (folder / INDEX).exists():
+        # vLLM leaves a linear layer that it finds no tensor for uninitialised, without a word.
+        with json_file(folder / INDEX) as index:
+            for tensor, shard in index["weight_map"].items():
+                if tensor not in shards[shard]:
+                    raise damaged(folder / shard, f"lacks the tensor {tensor}")
+    return {name: shape for shard in shards.values() for name, shape in shard.items()}
+
+
+def file_size(path: Path) -> int:
+    with reading(path):
+        return path.stat().st_size
+
+
+def hash_files(paths: Sequence[Path]) -> dict[Path, str]:
+    digests = {}
+    total = sum(map(file_size, paths))
+    with tqdm(total=total, desc="Checking model files", unit="B", unit_scale=True, mininterval=1) as progress:
+        for path in paths:
+            digest = hashlib.sha256()
+            with reading(path), path.open("rb") as stream:
+                while block := stream.read(1 << 22):
+                    digest.update(block)
+                    progress.update(len(block))
+            digests[path] = digest.hexdigest()
+            blob = path.resolve().name  # a Hub cache names each large file after its SHA-256
+            if re.fullmatch("[0-9a-f]{64}", blob) and blob != digests[path]:
+                raise damaged(path, "is corrupt: its SHA-256 isn't the one it was downloaded with")
+    return digests
+
+
+def fingerprint(digests: Mapping[Path, str], *more: object) -> str:
+    """The same for the same contents, wherever the folder lies."""
+    return hashlib.sha256(repr((sorted(digests.values()), more)).encode()).hexdigest()

@@ -1,0 +1,89 @@
+"""A chat model's prompt: a turn for each question, read where the reply would name its option."""
+
+import itertools
+import secrets
+from collections.abc import Iterator, Sequence
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from fev4b_vllm.engine.protocol import Prompt
+from fev4b_vllm.errors import StartupError
+from fev4b_vllm.model import files
+from fev4b_vllm.model.description import Model
+from fev4b_vllm.prompt.text import Vocabulary, instructions_text, load_template, option_texts, show
+from fev4b_vllm.schema import MAX_OPTIONS, Noul, NoulCriteria, Question
+
+
+class ChatPrompter:
+    def __init__(self, model: Model) -> None:
+        self._vocabulary = Vocabulary(model.weights_dir)
+        wording: Any = load_template("chat.jinja").module
+        self._wording = wording
+        self._read_here = secrets.token_hex(16)  # unguessable, so no caller's text holds it
+
+        lettered = ((code, self._next_token(self._wording.lettered_cue, f" {code}")) for code in _candidate_codes())
+        self._codes = dict(itertools.islice(((code, row) for code, row in lettered if row is not None), MAX_OPTIONS))
+        no, yes = (self._next_token(self._wording.noul_cue, word) for word in ("no", "yes"))
+        if len(set(self._codes.values())) < MAX_OPTIONS or no is None or yes is None:
+            raise StartupError(f"{model.weights_dir / 'tokenizer.json'} lacks one-token answers. Use another model.")
+        self._noul_rows = [no, yes]
+
+        with files.json_file(model.weights_dir / "tokenizer_config.json") as config:
+            tokens = {name: config.get(name) or "" for name in ("bos_token", "eos_token")}
+            tokens = {name: token if isinstance(token, str) else token["content"] for name, token in tokens.items()}
+        # The model's template is a stranger's, so it runs in a sandbox, set up as transformers does.
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        try:
+            self._chat = sandbox.from_string(str(model.chat_template), tokens | {"raise_exception": _refuse})
+            if len(self.compile("", [Noul(type="noul")] * 2).positions) != 2:
+                _refuse("it drops earlier replies")
+        except jinja2.TemplateError as error:
+            raise StartupError(f"The chat template in {model.weights_dir} fails: {error}. Use another model.") from None
+
+    def compile(self, state: Any, questions: Sequence[Question]) -> Prompt:
+        messages, rows = [], []
+        opening = self._wording.state(show(state))
+        for question in questions:
+            asked, cue, blank, options = self._turn(question)
+            messages.append({"role": "user", "content": self._vocabulary.escape(opening + asked)})
+            messages.append({"role": "assistant", "content": cue + self._read_here + blank})
+            rows.append(options)
+            opening = ""
+        text = self._chat.render(messages=messages[:-1], add_generation_prompt=True, enable_thinking=False) + cue
+
+        # Piece by piece, as in generation: a token must end at each read position.
+        token_ids: list[int] = []
+        positions = []
+        for piece in text.split(self._read_here):
+            token_ids += self._vocabulary.encode(piece)
+            positions.append(len(token_ids) - 1)
+        return Prompt(token_ids, positions, rows)
+
+    def _turn(self, question: Question) -> tuple[str, str, str, list[int]]:
+        wording, instructions = self._wording, instructions_text(question)
+        if isinstance(question, Noul):
+            criteria = question.criteria or NoulCriteria()
+            asked = wording.noul(instructions, show(criteria.true or ""), show(criteria.false or ""))
+            return asked, wording.noul_cue, wording.noul_blank, self._noul_rows
+        texts = option_texts(question)
+        asked = wording.lettered(instructions, zip(self._codes, texts, strict=False))
+        return asked, wording.lettered_cue, wording.lettered_blank, list(self._codes.values())[: len(texts)]
+
+    def _next_token(self, cue: str, answer: str) -> int | None:
+        *before, token = self._vocabulary.encode(cue + answer)
+        return token if before == self._vocabulary.encode(cue) else None
+
+
+def _candidate_codes() -> Iterator[str]:
+    yield from ascii_uppercase
+    for first, second in itertools.product((ascii_uppercase, ascii_lowercase), repeat=2):
+        yield from map("".join, itertools.product(first, second))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

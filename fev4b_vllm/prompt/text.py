@@ -1,0 +1,75 @@
+"""What the two kinds of prompt share: how a caller's values become text that stays text."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import jinja2
+from tokenizers import Tokenizer
+
+from fev4b_vllm.engine.protocol import Prompt
+from fev4b_vllm.errors import StartupError
+from fev4b_vllm.model import files
+from fev4b_vllm.schema import Choice, Noul, Question
+
+_PACKAGE = Path(__file__).parent.parent
+_FULL_WIDTH = str.maketrans("<>[]", "\uff1c\uff1e\uff3b\uff3d")
+
+
+class Prompter(Protocol):
+    def compile(self, state: Any, questions: Sequence[Question]) -> Prompt: ...
+
+
+def load_template(name: str) -> jinja2.Template:
+    # A wheel has the templates inside the package, and a checkout beside it.
+    loader = jinja2.FileSystemLoader([_PACKAGE / "templates", _PACKAGE.parent / "templates"])
+    return jinja2.Environment(
+        loader=loader, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    ).get_template(name)
+
+
+def show(value: Any) -> str:
+    # Python's default separators and float spelling are part of the trained format.
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def instructions_text(question: Question) -> str:
+    return show(question.instructions or "Choose the best matching option.")
+
+
+def option_texts(question: Question) -> list[str]:
+    if isinstance(question, Noul):
+        criteria = question.criteria
+        return [show((criteria and criteria.false) or "No / false"), show((criteria and criteria.true) or "Yes / true")]
+    if isinstance(question, Choice):
+        return [name if text is None else f"{name}: {show(text)}" for name, text in question.criteria.items()]
+    return [show(level) for level in question.criteria]
+
+
+class Vocabulary:
+    """A model's tokenizer.json, and the escaping that keeps callers from writing its control tokens."""
+
+    def __init__(self, folder: Path, reserved: Iterable[str] = ()) -> None:
+        # AutoTokenizer may choose a class with another split pattern, so the file is loaded as it is.
+        path = folder / "tokenizer.json"
+        with files.reading(path):
+            self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+
+        special = (token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special)
+        self._escaped = {token: token.translate(_FULL_WIDTH) for token in (*special, *reserved)}
+        self._control = re.compile("|".join(map(re.escape, sorted(self._escaped, key=len, reverse=True))) or "(?!)")
+        for token, escaped in self._escaped.items():
+            if self._tokenizer.token_to_id(token) in self.encode(escaped):
+                raise StartupError(f"{path}: callers could write the control token {token!r}. Use another model.")
+
+    def escape(self, text: str) -> str:
+        return self._control.sub(lambda match: self._escaped[match[0]], text)
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike encode(), this skips offsets and releases the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids

@@ -1,0 +1,94 @@
+"""What a user may set. The command line's flags and `Fev4B`'s keywords both come from these classes."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fev4b_vllm.errors import StartupError
+
+MIN_STEP_TOKENS = 1024  # the self-check needs three prompts in one step
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            flag = "".join(f"--{name}: ".replace("_", "-") for name in first["loc"][:1])
+            raise StartupError(flag + first["msg"].removeprefix("Value error, ")) from None
+
+
+class ModelSettings(Settings):
+    """Model"""
+
+    model_dir: Path | None = Field(None, description="a Fev package, a pplx-decider checkpoint or a chat model")
+    model: str | None = Field(None, description="a Hugging Face Hub id, downloaded if need be")
+    revision: str | None = Field(None, description="branch, tag or commit of --model")
+    adaptation_dir: Path | None = Field(None, description="an overlay that replaces Fev's adapter and temperature")
+    served_model_name: str | None = Field(None, min_length=1, description="the name in requests and responses")
+    question_mode: Literal["joint", "separate"] = Field(
+        "joint", description="one sequence for a request's questions, or one for each"
+    )
+    max_questions: int = Field(64, ge=1, description="questions in one request")
+    max_request_tokens: int = Field(65536, ge=1, description="tokens in all sequences of a request in separate mode")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.model_dir is None) == (self.model is None):
+            raise ValueError("Give either --model-dir DIR or --model HUB_ID.")
+        if self.revision and not self.model:
+            raise ValueError("--revision goes with --model.")
+        return self
+
+
+class EngineSettings(Settings):
+    """vLLM engine (only the flags that keep answers right)"""
+
+    tensor_parallel_size: int = Field(1, ge=1, description="GPUs that share one copy of the model")
+    data_parallel_size: int = Field(1, ge=1, description="copies of the model")
+    max_model_len: int | None = Field(
+        None, ge=512, description="tokens in a prompt (default: 16384, or the model's own limit if lower)"
+    )
+    max_num_seqs: int = Field(64, ge=1, description="prompts in one step")
+    max_num_batched_tokens: int | None = Field(
+        None, ge=MIN_STEP_TOKENS, description="tokens in one step (default: --max-model-len)"
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto is bfloat16, but float32 for a chat model on a CPU without BF16 instructions"
+    )
+    enforce_eager: bool | None = Field(
+        None, description="skip compilation and CUDA graphs (default: compile on CUDA, skip on CPU)"
+    )
+    quantization: Literal["fp8"] | None = Field(None, description="lossy: changes probabilities")
+    gdn_prefill_backend: Literal["triton", "flashinfer"] = Field("triton", description="DeltaNet kernel on CUDA")
+    distributed_executor_backend: Literal["mp", "ray"] | None = Field(None, description="ray spans several hosts")
+
+    def prompt_limit(self, max_positions: int) -> int:
+        return self.max_model_len or min(16384, max_positions)
+
+
+class QueueSettings(Settings):
+    """Load"""
+
+    max_queued_requests: int = Field(1024, ge=1, description="requests waiting or running before a 429")
+    max_queued_tokens: int | None = Field(
+        None, ge=1, description="tokens waiting or running before a 429 (default: 4 s at the measured speed)"
+    )
+    queue_timeout: float = Field(8, gt=0, description="seconds that a request may wait for the engine")
+    stall_timeout: float = Field(30, gt=0, description="seconds that the engine may be overdue before probes fail")
+
+
+class HttpSettings(Settings):
+    """HTTP (the key comes from the environment variable FEV_API_KEY)"""
+
+    host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    no_auth: bool = Field(False, description="listen beyond loopback without a key, because a proxy checks callers")
+    allowed_host: list[str] = Field([], description="a Host header that a keyless loopback server accepts; repeatable")
+    read_timeout: float = Field(10, gt=0, description="seconds for a request's headers and body to arrive")
+    drain_timeout: float = Field(60, gt=0, description="seconds for accepted requests to finish after SIGTERM")
