@@ -1,0 +1,159 @@
+"""The one facade: compile, admit, score, answer."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from fev4b_vllm.admission import Admission
+from fev4b_vllm.answers import answer, softmax
+from fev4b_vllm.compiler import Compiler
+from fev4b_vllm.engine.client import EngineProcess, require_vllm
+from fev4b_vllm.engine.protocol import Engine, EngineInfo, Logits, Prompt
+from fev4b_vllm.errors import InferenceError, Unavailable
+from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.offload import Offloader
+from fev4b_vllm.schema import DecisionRequest, DecisionResponse
+from fev4b_vllm.settings import EngineSettings, ModelSettings, QueueSettings
+from fev4b_vllm.watchdog import Watchdog
+
+Status = Literal["starting", "ready", "stalled", "draining", "stopped"]
+
+
+@dataclass
+class Trace:
+    """What one request took, as far as it got. Times are in seconds."""
+
+    tokens: int = 0
+    tokenize: float | None = None
+    queue: float | None = None
+    inference: float | None = None
+
+
+class Decider:
+    """With `queue`, it refuses what it can't do soon. Without, callers wait."""
+
+    def __init__(
+        self, model: Model, settings: ModelSettings, engine: Engine, max_prompt_tokens: int, queue: QueueSettings | None
+    ) -> None:
+        self.model = model
+        self.description = (
+            f"{model.version}; adapter: {model.adapter.origin if model.adapter else 'none'}; "
+            f"questions: {settings.question_mode}; fingerprint: {model.fingerprint[:16]}"
+        )
+        self.admission: Admission | None = None
+        self._engine = engine
+        self._queue = queue
+        self._compiler = Compiler(model, settings, max_prompt_tokens)
+        self.model_names = self._compiler.model_names
+        self.max_questions = settings.max_questions
+        self._offloader = Offloader(bounded=queue is not None)
+        self._phase: Status = "starting"
+        self._watchdog: Watchdog | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+        self._accepted = 0
+        self._idle = asyncio.Event()
+        self.failed = asyncio.Event()
+
+    @classmethod
+    def load(cls, settings: ModelSettings, engine: EngineSettings, queue: QueueSettings | None = None) -> "Decider":
+        """Download and verify the model. This blocks; `start` then brings up vLLM."""
+        require_vllm()
+        model = load_model(settings)
+        return cls(model, settings, EngineProcess(model, engine), engine.prompt_limit(model.max_positions), queue)
+
+    @property
+    def status(self) -> Status:
+        return "stalled" if self._phase == "ready" and self._watchdog and self._watchdog.stalled else self._phase
+
+    async def start(self) -> EngineInfo:
+        try:
+            info = await self._engine.start()
+        except BaseException:
+            await self.close()
+            raise
+        self.admission = Admission(info, self._queue)
+        self._watchdog = Watchdog(self._engine, info, self.admission, (self._queue or QueueSettings()).stall_timeout)
+        self._supervisor = asyncio.create_task(self._supervise(self._watchdog))
+        self._phase = "ready"
+        return info
+
+    def require_ready(self) -> Admission:
+        if self.admission is None or self.status != "ready":
+            raise Unavailable(f"The model is not ready: {self.status}.")
+        return self.admission
+
+    async def decide(self, body: bytes, trace: Trace | None = None) -> DecisionResponse:
+        admission = self.require_ready()
+        trace = trace or Trace()
+        self._accepted += 1
+        try:
+            received = time.perf_counter()
+            request = await self._offloader.run(len(body), lambda: self._compiler.parse(body))
+            text_size = len(body) * self._compiler.sequence_count(request)
+            prompts = await self._offloader.run(text_size, lambda: self._compiler.compile(request))
+            trace.tokens = sum(len(prompt.token_ids) for prompt in prompts)
+            compiled = time.perf_counter()
+            trace.tokenize = compiled - received
+
+            async with admission.turn(trace.tokens):
+                dispatched = time.perf_counter()
+                trace.queue = dispatched - compiled
+                scored = await self._engine.score(prompts)
+                trace.inference = time.perf_counter() - dispatched
+            return self._respond(request, _checked(prompts, scored), trace.tokens, len(prompts))
+        finally:
+            self._accepted -= 1
+            if not self._accepted:
+                self._idle.set()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the accepted ones."""
+        if self._phase != "stopped":
+            self._phase = "draining"
+        while self._accepted:
+            self._idle.clear()
+            await self._idle.wait()
+
+    async def close(self) -> None:
+        """Stop the engine. Requests still in it fail."""
+        self._phase = "stopped"
+        if self._supervisor:
+            self._supervisor.cancel()
+        await self._engine.close()
+        await self.drain()
+        self._offloader.close()
+
+    async def _supervise(self, watchdog: Watchdog) -> None:
+        endings = [asyncio.create_task(self._engine.wait_dead()), asyncio.create_task(watchdog.watch())]
+        try:
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in endings:
+                task.cancel()
+        self._phase = "stopped"
+        try:
+            await self._engine.close()
+        finally:
+            self.failed.set()
+
+    def _respond(self, request: DecisionRequest, logits: Logits, tokens: int, sequences: int) -> DecisionResponse:
+        return {
+            "model": self.model.name,
+            "answers": {
+                name: answer(question, softmax(options, self.model.temperature))
+                for (name, question), options in zip(request.questions.items(), logits, strict=True)
+            },
+            "usage": {"input_tokens": tokens, "output_tokens": 0, "sequences": sequences},
+        }
+
+
+def _checked(prompts: list[Prompt], scored: list[Logits]) -> Logits:
+    if [list(map(len, logits)) for logits in scored] != [list(map(len, prompt.rows)) for prompt in prompts]:
+        raise InferenceError("The engine returned the wrong number of logits.")
+    questions = [options for logits in scored for options in logits]
+    if not all(math.isfinite(logit) for options in questions for logit in options):
+        raise InferenceError("The engine returned NaN or infinity.")
+    return questions
