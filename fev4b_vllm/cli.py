@@ -1,0 +1,48 @@
+"""The `fev4b-vllm` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from fev4b_vllm.errors import FevError, InferenceError
+from fev4b_vllm.flags import add_flags, read_flags
+from fev4b_vllm.logs import log_to_stderr
+from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    log_to_stderr()
+    try:
+        status: int = arguments.run(arguments)
+    except FevError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 3 if isinstance(error, InferenceError) else 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fev4b-vllm", description="The decision model murabcd/fev-4b on vLLM.")
+    parser.add_argument("--version", action="version", version=version("fev4b-vllm"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    serve = commands.add_parser("serve", help="serve the System One API", allow_abbrev=False)
+    add_flags(serve, ModelSettings, HttpSettings, QueueSettings, EngineSettings)
+    serve.set_defaults(run=_serve)
+    return parser
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from fev4b_vllm.decider import Decider
+    from fev4b_vllm.http.server import serve
+
+    settings = (
+        read_flags(ModelSettings, arguments),
+        read_flags(EngineSettings, arguments),
+        read_flags(QueueSettings, arguments),
+    )
+    serve(read_flags(HttpSettings, arguments), lambda: Decider.load(*settings))
+    return 0

@@ -1,0 +1,35 @@
+"""Command-line flags from settings classes, and settings from parsed flags."""
+
+import argparse
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from fev4b_vllm.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
+    for settings in classes:
+        group = parser.add_argument_group(settings.__doc__)
+        for name, field in settings.model_fields.items():
+            kinds = (field.annotation, *get_args(field.annotation))
+            options: dict[str, Any] = {"help": field.description, "default": argparse.SUPPRESS}
+            if bool in kinds:
+                options["action"] = "store_true" if field.default is False else argparse.BooleanOptionalAction
+            elif literal := next((kind for kind in kinds if get_origin(kind) is Literal), None):
+                options["choices"] = get_args(literal)
+            else:
+                options["metavar"] = "N" if int in kinds or float in kinds else name.rpartition("_")[2].upper()
+                if get_origin(field.annotation) is list:
+                    options["action"] = "append"
+            if field.default:
+                options["help"] += f" (default: {field.default})"
+            group.add_argument(f"--{name.replace('_', '-')}", **options)
+
+
+def given(settings: type[Settings], arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
+
+
+def read_flags(settings: type[S], arguments: argparse.Namespace) -> S:
+    return settings.of(**given(settings, arguments))

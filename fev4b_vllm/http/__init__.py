@@ -1,0 +1,1 @@
+"""The HTTP server. The only code that imports FastAPI or uvicorn."""

@@ -1,0 +1,117 @@
+"""The OpenAPI description, built from the types that validate requests and from this server's own limits."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from fev4b_vllm.answers import answer
+from fev4b_vllm.errors import Problem
+from fev4b_vllm.http.responses import ERRORS, REQUEST_ID_HEADER
+from fev4b_vllm.schema import DecisionRequest, DecisionResponse, validate_request
+
+
+class ModelCard(TypedDict):
+    name: str
+    description: str
+    release_date: str
+    output_modality: Literal["probabilistic_decision"]
+
+
+class ModelList(TypedDict):
+    models: list[ModelCard]
+
+
+class Status(TypedDict):
+    status: Literal["starting", "ready", "draining"]
+
+
+class ErrorDetail(TypedDict):
+    error_type: str
+    message: str
+
+
+class Error(TypedDict):
+    detail: ErrorDetail
+
+
+class ValidationErrors(TypedDict):
+    detail: list[Problem]
+
+
+_REQUEST = {
+    "model": "auto",
+    "state": "The parcel arrived broken.",
+    "questions": {
+        "damaged": {"type": "noul", "instructions": "Was something damaged?"},
+        "team": {"type": "choice", "criteria": {"returns": "refunds and replacements", "sales": None}},
+        "urgency": {"type": "score", "instructions": "How urgent is it?", "criteria": ["low", "high"]},
+    },
+}
+_TEXT = {"schema": {"type": "string"}}
+_INTEGER = {"schema": {"type": "integer"}, "required": True}
+
+
+def describe_api(model_names: Sequence[str], max_questions: int) -> dict[str, Any]:
+    kinds = (DecisionRequest, DecisionResponse, ModelList, Status, Error, ValidationErrors)
+    _, definitions = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template="#/components/schemas/{model}"
+    )
+    schemas = definitions["$defs"]
+    schemas["DecisionRequest"]["properties"]["questions"]["maxProperties"] = max_questions
+    schemas["DecisionRequest"]["properties"]["model"]["enum"] = [*model_names, None]
+
+    questions = validate_request(_REQUEST).questions
+    example: DecisionResponse = {
+        "model": model_names[0],
+        "answers": {name: answer(question, [0.75, 0.25]) for name, question in questions.items()},
+        "usage": {"input_tokens": 120, "output_tokens": 0, "sequences": 1},
+    }
+    decide = _operation(
+        "Answer questions about a state", _json(DecisionResponse, example), 411, 413, 415, 429, 500, 503
+    )
+    decide["description"] = "The body may be sent with `Content-Encoding: zstd`. The example's numbers are made up."
+    decide["requestBody"] = {"required": True, "content": _json(DecisionRequest, _REQUEST)}
+    decide["responses"]["422"] = _response(
+        "Broken JSON, duplicate keys, non-finite numbers, lone surrogates, nesting past 32, a schema fault, "
+        "or too many tokens (type `max_tokens_exceeded`)",
+        _json(ValidationErrors),
+    )
+    keyless: dict[str, Any] = {"security": []}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "fev4b-vllm", "version": version("fev4b-vllm"), "summary": "The System One API"},
+        "paths": {
+            "/v1/systemone": {"post": decide},
+            "/v1/models": {"get": _operation("The served model", _json(ModelList))},
+            "/health": {"get": _operation("Whether the server is alive", _json(Status), 503) | keyless},
+            "/ready": {"get": _operation("Whether the server takes requests", _json(Status), 503) | keyless},
+            "/metrics": {"get": _operation("Prometheus metrics", {"text/plain": _TEXT})},
+        },
+        "security": [{"key": []}, {}],
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer", "description": "FEV_API_KEY, if set"}},
+        },
+    }
+
+
+def _operation(summary: str, content: dict[str, Any], *statuses: int) -> dict[str, Any]:
+    responses = {"200": _response("Success", content)}
+    for status in sorted((400, 401, 403, 408, 431, *statuses)):
+        responses[str(status)] = _response(ERRORS[status][1], _json(Error))
+        if status in (429, 503):
+            responses[str(status)]["headers"] |= {"retry-after": _INTEGER, "retry-after-ms": _INTEGER}
+    return {"summary": summary, "responses": responses}
+
+
+def _response(description: str, content: dict[str, Any]) -> dict[str, Any]:
+    headers = {REQUEST_ID_HEADER.decode(): {**_TEXT, "required": True}}
+    return {"description": description, "content": content, "headers": headers}
+
+
+def _json(kind: type, example: object = None) -> dict[str, Any]:
+    schema = {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}
+    return {"application/json": {**schema, "example": example} if example else schema}

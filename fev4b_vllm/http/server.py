@@ -1,0 +1,100 @@
+"""The server's life: bind, load, serve, and then drain on a signal or exit when the engine dies."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+import uvloop
+
+from fev4b_vllm.decider import Decider
+from fev4b_vllm.errors import InferenceError, StartupError
+from fev4b_vllm.http.access import Access
+from fev4b_vllm.http.app import create_app
+from fev4b_vllm.http.connection import Connection
+from fev4b_vllm.settings import HttpSettings
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE_SECONDS = 75  # above the Python SDK's 30 and common proxies' 60, so that they close first
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        return contextlib.nullcontext()  # uvicorn would stop listening before the drain, and die of the signal after
+
+
+def serve(settings: HttpSettings, load: Callable[[], Decider]) -> None:
+    with _bind(settings) as listener:
+        access = Access(os.environ.get("FEV_API_KEY"), listener.getsockname()[0], settings)
+        with _explained(settings):
+            listener.listen()  # only this reserves the port
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # nothing to drain yet, and a download can't be stopped
+        uvloop.run(_run(load(), access, listener, settings))
+
+
+def _bind(settings: HttpSettings) -> socket.socket:
+    with _explained(settings):
+        listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((settings.host, settings.port))
+        return listener
+
+
+@contextlib.contextmanager
+def _explained(settings: HttpSettings) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(
+            f"Can't listen on {settings.host} port {settings.port}: {error.strerror}. Choose another --host or --port."
+        ) from None
+
+
+async def _run(decider: Decider, access: Access, listener: socket.socket, settings: HttpSettings) -> None:
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    config = uvicorn.Config(
+        create_app(decider, access),
+        http=type("Connection", (Connection,), {"read_timeout": settings.read_timeout}),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(config)
+    listening = asyncio.create_task(server.serve([listener]))
+    working = asyncio.create_task(_work(decider, url))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+    try:
+        await working
+    except asyncio.CancelledError:
+        logger.info("Draining")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(decider.drain(), settings.drain_timeout)
+    finally:
+        await decider.close()
+        server.should_exit = True
+        await listening
+    if decider.failed.is_set():
+        raise InferenceError("The engine died or stalled. Its own messages, if any, are above.")
+
+
+async def _work(decider: Decider, url: str) -> None:
+    logger.info("Loading %s; probes answer at %s", decider.model.name, url)
+    info = await decider.start()
+    logger.info(
+        "Ready at %s: %s (%s) on %s, about %.0f tokens/s",
+        *(url, decider.model.name, decider.description, info.device, info.tokens_per_second),
+    )
+    await decider.failed.wait()
