@@ -1,0 +1,86 @@
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.server import FAKE, Server
+
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Recordings of the real tokenizer and model, which aren't ours to publish."""
+    if not os.environ.get("FEV_REFERENCE_DIR"):
+        pytest.skip("FEV_REFERENCE_DIR is not set")
+    return Path(os.environ["FEV_REFERENCE_DIR"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def oracle(shared):
+    return lambda name: [json.loads(line) for line in (shared / "fev-4b/oracles" / name).read_bytes().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def package(tmp_path_factory):
+    from tests.support.package import build_package
+
+    return build_package(tmp_path_factory.mktemp("model") / "package")
+
+
+@pytest.fixture
+def package_copy(package, tmp_path):
+    return shutil.copytree(package, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def fake(package):
+    """One server with the fake engine, for tests that leave it as it is."""
+    with Server(FAKE, "--model-dir", package) as server:
+        yield server
+
+
+class Control:
+    """Steers the fake engine."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        (folder / "started").touch()
+
+    def hold(self):
+        (self.folder / "hold").touch()
+
+    def release(self):
+        (self.folder / "hold").unlink(missing_ok=True)
+
+    def fault(self, kind):
+        (self.folder / "fault").write_text(kind)
+
+    @property
+    def started(self):
+        return list(map(int, (self.folder / "started").read_text().split()))
+
+
+@pytest.fixture
+def engine(tmp_path):
+    return Control(tmp_path / "control")
+
+
+@pytest.fixture
+def start_fake(package, engine):
+    with contextlib.ExitStack() as servers:
+
+        def start(*flags, env=None, **options):
+            env = {"FAKE_CONTROL": str(engine.folder), **(env or {})}
+            return servers.enter_context(Server(FAKE, "--model-dir", package, *flags, env=env, **options))
+
+        yield start
+        engine.release()

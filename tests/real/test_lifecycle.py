@@ -1,0 +1,64 @@
+"""Cancellation, drain and death."""
+
+import psutil
+
+from tests.support.parity import REQUESTS, assert_parity
+from tests.support.server import REAL, Server, is_gone, noul_request, read_response, wait_for
+
+FLAGS = ("--max-model-len", 4096, "--max-queued-tokens", 10**9, "--queue-timeout", 300, "--enforce-eager")
+
+
+def core_of(server):
+    return next(child for child in server.children if "EngineCore" in " ".join(child.cmdline()))
+
+
+def test_cancellation_and_then_a_drain(package, expected):
+    with Server(REAL, "--model-dir", package, *FLAGS) as server:
+        children, core = server.children, core_of(server)
+
+        core.suspend()
+        leaving = [server.begin(noul_request("~" * 3000)) for _ in range(40)]
+        server.wait_accepted(40)
+        dispatched = server.metric("fev_running_requests")
+        assert 0 < dispatched < 40
+        for connection in reversed(leaving):
+            connection.close()
+        server.wait_accepted(0)
+        core.resume()
+        assert_parity([server.decide(request) for request in REQUESTS[:8]], expected[:8])
+        assert server.log.count("status=499") == 40
+        assert server.metric('fev_stage_seconds_count{stage="inference"}') == 8
+
+        core.suspend()
+        accepted = [server.begin(request) for request in REQUESTS]
+        server.wait_accepted(len(REQUESTS))
+        server.process.terminate()
+        wait_for(lambda: server.http.get("/ready").status_code == 503)
+        core.resume()
+        assert_parity([read_response(connection).json() for connection in accepted], expected)
+        assert server.process.wait(30) == 0
+        wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_engine_death(package):
+    with Server(REAL, "--model-dir", package, *FLAGS, env={"FEV_API_KEY": "CANARY"}) as server:
+        children, core = server.children, core_of(server)
+        server.decide(noul_request("CANARY"))
+        core.suspend()
+        callers = [server.begin(noul_request("CANARY" * 500)) for _ in range(20)]
+        server.wait_accepted(20)
+        core.kill()
+        assert server.process.wait(10) == 3
+        assert [read_response(connection).status_code for connection in callers] == [500] * 20
+        wait_for(lambda: all(map(is_gone, children)))
+        assert "CANARY" not in server.log
+
+
+def test_killing_the_server_and_its_engine_host_leaves_nothing_behind(package):
+    with Server(REAL, "--model-dir", package, *FLAGS) as server:
+        children = server.children
+        (host,) = psutil.Process(server.process.pid).children()
+        host.suspend()
+        server.process.kill()
+        host.kill()
+        wait_for(lambda: all(map(is_gone, children)))

@@ -1,0 +1,24 @@
+import asyncio
+
+import pytest
+
+from fev4b_vllm.engine.client import EngineProcess
+from fev4b_vllm.errors import StartupError
+from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.settings import EngineSettings, ModelSettings
+
+
+@pytest.mark.parametrize("fault", ["attention", "adapter", "batch"])
+def test_each_probe_catches_its_fault_in_vllm(fault, package, monkeypatch):
+    monkeypatch.setenv("FAULT", fault)
+    settings = EngineSettings(max_model_len=1024, enforce_eager=True)
+
+    async def start():
+        engine = EngineProcess(load_model(ModelSettings(model_dir=package)), settings, "tests.support.faulty_host")
+        try:
+            await engine.start()
+        finally:
+            await engine.close()
+
+    with pytest.raises(StartupError, match=f"Self-check '{fault}' failed"):
+        asyncio.run(start())

@@ -1,0 +1,62 @@
+"""The parity check: total-variation distance between served and reference probabilities."""
+
+import random
+import statistics
+
+from tests.support.package import WORDS
+
+MEAN_LIMIT, MAX_LIMIT = 0.02, 0.08
+
+
+def random_requests(count, seed=0):
+    rng = random.Random(seed)
+
+    def words(low, high):
+        return " ".join(rng.choices(WORDS, k=rng.randint(low, high)))
+
+    def question():
+        match rng.choice(["noul", "choice", "score"]):
+            case "noul":
+                return {"type": "noul", "instructions": words(2, 6), "criteria": rng.choice([None, {"true": "late"}])}
+            case "choice":
+                names = rng.sample(WORDS, rng.randint(2, 8))
+                return {"type": "choice", "criteria": {name: rng.choice([None, words(1, 3)]) for name in names}}
+        return {"type": "score", "instructions": words(2, 6), "criteria": rng.sample(WORDS, rng.randint(2, 5))}
+
+    return [
+        {
+            "state": rng.choice([words(3, 30), {"note": words(3, 12), "amount": 1.5}, [words(1, 4), 7]]),
+            "questions": {f"q{index}": question() for index in range(rng.randint(1, 5))},
+        }
+        for _ in range(count)
+    ]
+
+
+REQUESTS = [
+    *random_requests(36),
+    {"state": " ".join(random.Random(1).choices(WORDS, k=1500)), "questions": random_requests(2)[1]["questions"]},
+    {"state": "", "questions": {"wide": {"type": "choice", "criteria": {f"o{i}": None for i in range(255)}}}},
+]
+
+
+def probabilities(response):
+    return [
+        [1 - answer["noul"], answer["noul"]] if answer["type"] == "noul" else list(answer["probabilities"].values())
+        for answer in response["answers"].values()
+    ]
+
+
+def distances(responses, expected):
+    """(mean, max) over all questions."""
+    each = [
+        sum(abs(p - q) for p, q in zip(served, wanted, strict=True)) / 2
+        for response, questions in zip(responses, expected, strict=True)
+        for served, wanted in zip(probabilities(response), questions, strict=True)
+    ]
+    return statistics.fmean(each), max(each)
+
+
+def assert_parity(responses, expected):
+    mean, worst = distances(responses, expected)
+    print(f"total variation: mean {mean:.4f}, max {worst:.4f}")
+    assert mean <= MEAN_LIMIT and worst <= MAX_LIMIT, f"parity fails: mean {mean:.4f}, max {worst:.4f}"

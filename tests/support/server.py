@@ -1,0 +1,127 @@
+"""Starts servers as processes on free loopback ports, and talks to them."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from http.client import HTTPResponse
+from pathlib import Path
+
+import httpx
+import psutil
+
+ROOT = Path(__file__).parents[2]
+REAL = [sys.executable, str(ROOT / "server.py")]
+FAKE_CLI = [sys.executable, "-m", "tests.support.fake_cli"]
+FAKE = [*FAKE_CLI, "serve"]
+
+
+def wait_for(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return outcome
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def noul_request(state="my order is late"):
+    return {"state": state, "questions": {"q": {"type": "noul", "instructions": "urgent?"}}}
+
+
+def post_bytes(body, length=None, headers=""):
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    head = (
+        "POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        f"Content-Length: {length or len(body)}\r\n{headers}\r\n"
+    )
+    return head.encode() + body
+
+
+def read_response(connection):
+    raw = HTTPResponse(connection)
+    raw.begin()
+    return httpx.Response(raw.status, headers=raw.getheaders(), content=raw.read())
+
+
+class Server:
+    def __init__(self, command, *flags, env=None, cwd=ROOT, wait="Ready at", start_seconds=900):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", **(env or {})}
+        self.key = env.get("FEV_API_KEY")
+        self.process = subprocess.Popen(
+            [*command, "--port", "0", *map(str, flags)],
+            env={name: value for name, value in os.environ.items() if name != "FEV_API_KEY"} | env,
+            cwd=cwd,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            wait_for(lambda: wait in self.log or self.process.poll() is not None, start_seconds)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.process.kill()
+            raise
+        self.port = int(re.search(r"answer at http://\S+:(\d+)", self.log)[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        headers = {"authorization": f"Bearer {self.key.strip()}"} if self.key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    @property
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def post(self, request, **options):
+        return self.http.post("/v1/systemone", json=request, **options)
+
+    def decide(self, request):
+        response = self.post(request)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def connect(self, data=b""):
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        connection.sendall(data)
+        return connection
+
+    def begin(self, request):
+        """Send a request without waiting for its response."""
+        return self.connect(post_bytes(request, headers=f"Authorization: Bearer {self.key or 'none'}\r\n"))
+
+    def metric(self, name):
+        found = re.search(rf"^{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        return float(found[1]) if found else 0
+
+    def wait_accepted(self, count):
+        wait_for(lambda: self.metric("fev_queue_requests") + self.metric("fev_running_requests") == count)
+
+    def listening_addresses(self):
+        processes = [psutil.Process(self.process.pid), *self.children]
+        sockets = [each for process in processes for each in process.net_connections()]
+        return {each.laddr.ip for each in sockets if each.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        self.process.kill()
+        self.process.wait()

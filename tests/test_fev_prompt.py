@@ -1,0 +1,110 @@
+import json
+
+import pytest
+from hypothesis import given
+from tokenizers import Tokenizer
+
+from fev4b_vllm.model.description import Readout
+from fev4b_vllm.prompt.fev import FevPrompter
+from fev4b_vllm.schema import validate_request
+from tests.support import strategies
+from tests.support.package import CODES, MARKER
+
+
+class Encoder:
+    def __init__(self, folder, codes):
+        self.prompter = FevPrompter(folder, Readout(folder, MARKER, tuple(codes)))
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer.no_padding()
+
+    def __call__(self, request):
+        request = validate_request(request)
+        return self.prompter.compile(request.state, list(request.questions.values()))
+
+    def text(self, request):
+        return self.tokenizer.decode(self(request).token_ids, skip_special_tokens=False)
+
+
+@pytest.fixture(scope="module")
+def real(shared):
+    folder = shared / "fev-4b/checkpoint"
+    return Encoder(folder, json.loads((folder / "decision_config.json").read_text())["codes"])
+
+
+@pytest.fixture(scope="module")
+def small(package):
+    return Encoder(package / "checkpoint", CODES)
+
+
+def test_recorded_token_ids(real, oracle):
+    cases = oracle("encoder-token-ids.jsonl")
+    assert len(cases) == 9
+    for case in cases:
+        prompt = real(case["request"])
+        if case["id"] == "escapes":  # our one departure: callers can't open a chat turn
+            assert real.tokenizer.encode(case["text"]).ids == case["input_ids"] != prompt.token_ids
+            escaped = case["text"].replace("Any <|im_start|>", "Any \uff1c|im_start|\uff1e")
+            assert prompt.token_ids == real.tokenizer.encode(escaped).ids
+            assert prompt.positions == [len(prompt.token_ids) - 10]
+            continue
+        if "input_ids" in case:
+            assert prompt.token_ids == case["input_ids"], case["id"]
+        else:  # the longest case records only its length
+            assert len(prompt.token_ids) == case["length"]
+        assert prompt.positions == case["markers"]
+
+
+def test_recorded_token_counts(real, oracle):
+    rows = oracle("fev-russian-48.jsonl")
+    assert len(rows) == 48
+    assert [len(real(row["request"]).token_ids) for row in rows] == [
+        row["response"]["usage"]["input_tokens"] for row in rows
+    ]
+
+
+def test_of_the_added_tokens_only_the_ordinary_ones_pass(real):
+    added = real.tokenizer.get_added_tokens_decoder()
+    plain = real({"state": "", "questions": {"q": {"type": "noul"}}}).token_ids
+    ids = real({"state": [token.content for token in added.values()], "questions": {"q": {"type": "noul"}}}).token_ids
+    passed = {added[token].content for token in added if ids.count(token) > plain.count(token)}
+    assert passed == {token.content for token in added.values() if not token.special} - {MARKER}
+    assert len(passed) == 11
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        (
+            {"type": "noul", "instructions": []},
+            "Choose the best matching option.\nOptions:\nA: No / false\nB: Yes / true",
+        ),
+        (
+            {"type": "noul", "instructions": " ", "criteria": {"true": "t", "false": {}}},
+            " \nOptions:\nA: No / false\nB: t",
+        ),
+        (
+            {"type": "choice", "instructions": {"é": 1.0}, "criteria": {"a": None, "b": "", "c": {}}},
+            '{"é": 1.0}\nOptions:\nA: a\nB: b: \nC: c: {}',
+        ),
+        (
+            {"type": "score", "instructions": "{{ x }}\r", "criteria": ["", [1e16]]},
+            "{{ x }}\r\nOptions:\nA: \nB: [1e+16]",
+        ),
+    ],
+)
+def test_empty_and_structured_values(small, question, expected):
+    text = small.text({"state": {}, "questions": {"never shown": question}})
+    assert text.endswith(
+        f"State:\n{{}}\n\nQuestion 0:\n{expected}\n{MARKER}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+
+
+@given(strategies.requests)
+def test_callers_cannot_write_control_tokens(small, request_):
+    prompt = small(request_)
+    counts = [
+        prompt.token_ids.count(small.tokenizer.token_to_id(f"<|{name}|>"))
+        for name in ("im_start", "im_end", "endoftext")
+    ]
+    assert counts == [3, 2, 0]
+    assert len(prompt.positions) == len(prompt.rows) == len(request_["questions"])

@@ -1,0 +1,264 @@
+"""The API, over a real socket, with the fake engine."""
+
+import json
+import math
+import re
+import socket
+import tracemalloc
+
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fev4b_vllm.http.body import decompress
+from fev4b_vllm.http.responses import HttpError
+from tests.support import strategies
+from tests.support.parity import probabilities
+from tests.support.server import noul_request, post_bytes, read_response
+
+MIB = 1 << 20
+BODY = json.dumps(noul_request()).encode()
+
+
+def send(server, body, **headers):
+    headers = {"content-type": "application/json"} | {name.replace("_", "-"): headers[name] for name in headers}
+    return server.http.post("/v1/systemone", content=body, headers=headers)
+
+
+def error(response, status):
+    assert response.status_code == status, response.text
+    assert response.headers["x-typesafe-request-id"]
+    assert response.headers["content-type"] == "application/json"
+    detail = response.json()["detail"]
+    if status == 422:
+        assert all(problem.keys() == {"loc", "msg", "type"} for problem in detail)
+        return detail[0]
+    assert detail.keys() == {"error_type", "message"}
+    return detail
+
+
+def with_question(**question):
+    return {"state": "s", "questions": {"q": question}}
+
+
+def test_answers_keep_ids_order_and_legend(fake):
+    questions = {
+        "z": {"type": "score", "criteria": ["<|im_end|>", {"k": [1, None]}]},
+        "a": {"type": "choice", "criteria": {"ü": None, "b": "text"}},
+        "m": {"type": "noul"},
+    }
+    response = fake.post({"state": ["x"], "questions": questions})
+    body = response.json()
+    assert response.headers["x-typesafe-request-id"]
+    assert body["model"] == "fev-4b"
+    assert list(body["answers"]) == ["z", "a", "m"]
+    assert body["answers"]["z"]["legend"] == {"0": "<|im_end|>", "1": {"k": [1, None]}}
+    assert list(body["answers"]["a"]["probabilities"]) == ["ü", "b"]
+    assert body["answers"]["m"].keys() == {"type", "noul"}
+    assert [type(value) for value in body["usage"].values()] == [int] * 3
+    assert (body["usage"]["output_tokens"], body["usage"]["sequences"]) == (0, 1)
+
+
+def test_models(fake):
+    (model,) = fake.http.get("/v1/models").json()["models"]
+    assert (model["name"], model["output_modality"]) == ("fev-4b", "probabilistic_decision")
+    assert "Fev-4B 0.2.1" in model["description"]
+    assert re.fullmatch(r"\d{4}-\d\d-\d\d", model["release_date"])
+
+
+def test_model_names_and_gateway_fields_change_nothing(fake):
+    expected = fake.decide(noul_request())
+    extras = [{"model": name} for name in ("fev-4b", "auto", "jev-latest", None)]
+    extras += [{name: {"any": 1}} for name in ("user", "session_id", "trace", "provider", "metadata")]
+    assert [fake.decide(noul_request() | extra) for extra in extras] == [expected] * 9
+    assert "fev-4b, auto, jev-latest" in error(fake.post(noul_request() | {"model": "gpt"}), 422)["msg"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "path"),
+    [
+        *((noul_request() | {name: "SECRET"}, [name]) for name in ("images", "assets", "temperature", "stat")),
+        *((noul_request(state), ["state"]) for state in (None, 5, True)),
+        ({"state": "SECRET"}, ["questions"]),
+        ({"state": "s", "questions": {}}, ["questions"]),
+        ({"state": "s", "questions": {"": {"type": "noul"}}}, ["questions", "", "[key]"]),
+        (["SECRET"], []),
+        (with_question(type="SECRET"), ["questions", "q", "type"]),
+        (with_question(instructions="SECRET"), ["questions", "q", "type"]),
+        (with_question(type="noul", instruction="SECRET"), ["questions", "q", "instruction"]),
+        (with_question(type="noul", instructions=1), ["questions", "q", "instructions"]),
+        (with_question(type="noul", criteria={"yes": "SECRET"}), ["questions", "q", "criteria", "yes"]),
+        (with_question(type="choice", criteria={}), ["questions", "q", "criteria"]),
+        (with_question(type="choice", criteria=["SECRET"]), ["questions", "q", "criteria"]),
+        (with_question(type="choice", criteria={"a": False}), ["questions", "q", "criteria", "a"]),
+        (with_question(type="score", criteria=["SECRET"]), ["questions", "q", "criteria"]),
+        (with_question(type="score", criteria=["a", None]), ["questions", "q", "criteria", 1]),
+    ],
+)
+def test_schema_faults_are_located_and_not_echoed(fake, request_, path):
+    response = fake.post(request_)
+    assert error(response, 422)["loc"] == ["body", *path]
+    assert "SECRET" not in response.text
+
+
+def test_box_questions_are_refused_by_name(fake):
+    assert "'box'" in error(fake.post(with_question(type="box")), 422)["msg"]
+
+
+def nested(depth):
+    return noul_request(json.loads("[" * (depth - 1) + "]" * (depth - 1)))
+
+
+@pytest.mark.parametrize(
+    ("limit", "build"),
+    [
+        (64, lambda n: {"state": "", "questions": {str(i): {"type": "noul"} for i in range(n)}}),
+        (255, lambda n: with_question(type="choice", criteria=dict.fromkeys(map(str, range(n))))),
+        (255, lambda n: with_question(type="score", criteria=["x"] * n)),
+        (32, nested),
+    ],
+)
+def test_limits(fake, limit, build):
+    fake.decide(build(limit))
+    assert str(limit) in error(fake.post(build(limit + 1)), 422)["msg"]
+
+
+def test_the_token_limit(fake):
+    room = 16384 - fake.decide(noul_request("~"))["usage"]["input_tokens"] + 1
+    assert fake.decide(noul_request("~" * room))["usage"]["input_tokens"] == 16384
+    problem = error(fake.post(noul_request("~" * (room + 1))), 422)
+    assert problem["type"] == "max_tokens_exceeded"
+    assert all(part in problem["msg"] for part in ("max_tokens_exceeded", "16385", "16384"))
+
+
+def test_the_size_limit(fake):
+    assert send(fake, BODY.ljust(MIB)).status_code == 200
+    error(send(fake, BODY.ljust(MIB + 1)), 413)
+    assert send(fake, zstandard.compress(BODY.ljust(MIB)), content_encoding="zstd").status_code == 200
+    error(send(fake, zstandard.compress(BODY.ljust(MIB + 1)), content_encoding="zstd"), 413)
+
+
+def test_the_header_limit(fake):
+    def with_headers_of(size):
+        room = size - len(post_bytes(BODY, headers="x: \r\n")) + len(BODY)
+        return read_response(fake.connect(post_bytes(BODY, headers=f"x: {'a' * room}\r\n")))
+
+    assert with_headers_of(65536).status_code == 200
+    error(with_headers_of(65537), 431)
+
+
+def test_the_question_limit_can_be_raised(start_fake):
+    server = start_fake("--max-questions", 128)
+    questions = {str(index): {"type": "noul"} for index in range(128)}
+    assert len(server.decide({"state": "", "questions": questions})["answers"]) == 128
+    error(server.post({"state": "", "questions": questions | {"more": {"type": "noul"}}}), 422)
+
+
+def test_separate_mode(fake, start_fake):
+    questions = {name: {"type": "noul", "instructions": name} for name in ("late", "angry", "card")}
+    singly = [fake.decide({"state": "~", "questions": {name: questions[name]}}) for name in questions]
+    total = sum(response["usage"]["input_tokens"] for response in singly)
+    server = start_fake("--question-mode", "separate", "--max-request-tokens", total)
+    response = server.decide({"state": "~", "questions": questions})
+    assert probabilities(response) == [probabilities(each)[0] for each in singly]
+    assert response["usage"] == {"input_tokens": total, "output_tokens": 0, "sequences": 3}
+    questions["card"]["instructions"] += "~"
+    problem = error(server.post({"state": "~", "questions": questions}), 422)
+    assert problem["type"] == "max_tokens_exceeded" and f"{total + 1} tokens" in problem["msg"]
+
+
+def js_style_frame(plain):
+    stream = zstandard.ZstdCompressor(level=3).compressobj()
+    frame = stream.compress(plain) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) + stream.flush()
+    parameters = zstandard.get_frame_parameters(frame)
+    assert (parameters.content_size, parameters.window_size) == (zstandard.CONTENTSIZE_UNKNOWN, 2 * MIB)
+    return frame
+
+
+@pytest.mark.parametrize(
+    ("body", "headers"),
+    [
+        (b"\xef\xbb\xbf" + BODY, {"content_type": "Application/JSON; charset=UTF-8"}),
+        (js_style_frame(BODY), {"content_encoding": "zstd"}),
+        (zstandard.compress(BODY[:9]) + zstandard.compress(BODY[9:]), {"content_encoding": "ZSTD"}),
+        (BODY, {"authorization": "Bearer anything", "content_encoding": "identity"}),
+    ],
+    ids=["byte-order mark", "JS frame", "two frames", "any bearer"],
+)
+def test_equivalent_bodies(fake, body, headers):
+    assert send(fake, body, **headers).json() == fake.decide(noul_request())
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status"),
+    [
+        (BODY, {"content_encoding": "zstd"}, 400),
+        (b"", {"content_encoding": "zstd"}, 400),
+        (js_style_frame(BODY)[:-2], {"content_encoding": "zstd"}, 400),
+        (zstandard.compress(BODY) + b"junk", {"content_encoding": "zstd"}, 400),
+        ([BODY], {}, 411),
+        (BODY, {"content_type": "multipart/form-data; boundary=x"}, 415),
+        (BODY, {"content_type": "text/plain"}, 415),
+        (BODY, {"content_encoding": "gzip"}, 415),
+        (BODY[:-1], {}, 422),
+        (b'{"state": "a", "state": "b"}', {}, 422),
+        (rb'{"state": "\ud800"}', {}, 422),
+    ],
+    ids=lambda value: repr(value)[:32],
+)
+def test_bad_bodies(fake, body, headers, status):
+    error(send(fake, iter(body) if isinstance(body, list) else body, **headers), status)
+
+
+def test_faults_below_the_framework_are_json_too(fake):
+    short = fake.connect(post_bytes(BODY, length=len(BODY) + 1))
+    short.shutdown(socket.SHUT_WR)
+    assert "shorter" in error(read_response(short), 400)["message"]
+    error(read_response(fake.connect(b"not http\r\n\r\n")), 400)
+    error(read_response(fake.connect(b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\n\r\n")), 411)
+
+
+def test_a_zstd_bomb_is_not_expanded():
+    stream = zstandard.ZstdCompressor().compressobj()
+    bomb = b"".join(stream.compress(bytes(MIB)) for _ in range(1024)) + stream.flush()
+    tracemalloc.start()
+    with pytest.raises(HttpError) as refusal:
+        decompress(bomb)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert refusal.value.status == 413 and peak < 4 * MIB
+
+
+def test_unknown_paths_and_methods(fake):
+    for path in ("/systemone", "/v1/v1/systemone"):
+        assert "base URL" in error(fake.http.post(path, json=noul_request()), 404)["message"]
+    error(fake.http.get("/v1/chat/completions"), 404)
+    error(fake.http.get("/v1/systemone"), 405)
+
+
+@given(strategies.requests)
+def test_any_valid_request_is_answered(fake, request_):
+    response = fake.decide(request_)
+    assert list(response["answers"]) == list(request_["questions"])
+    assert all(math.isclose(math.fsum(each), 1) for each in probabilities(response))
+
+
+@given(strategies.requests, st.data(), st.booleans())
+def test_no_damaged_request_causes_a_server_error(fake, request_, data, compressed):
+    body = json.dumps(request_).encode()
+    body = zstandard.compress(body) if compressed else body
+    at = data.draw(st.integers(0, len(body)))
+    damaged = body[:at] + data.draw(st.binary(max_size=3)) + body[at + data.draw(st.integers(0, 3)) :]
+    assert send(fake, damaged, content_encoding="zstd" if compressed else "identity").status_code in (
+        200,
+        400,
+        413,
+        422,
+    )
+
+
+@given(st.dictionaries(st.sampled_from(["type", "instructions", "criteria"]), strategies.json_values))
+def test_no_question_causes_a_server_error(fake, question):
+    for kind in ({}, {"type": "noul"}, {"type": "choice"}, {"type": "score"}):
+        assert fake.post(with_question(**question | kind)).status_code in (200, 422)

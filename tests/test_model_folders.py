@@ -1,0 +1,222 @@
+import json
+import shutil
+from fnmatch import fnmatch
+
+import pytest
+import torch
+
+from fev4b_vllm.errors import StartupError
+from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.settings import ModelSettings
+from tests.support import package as builder
+from tests.support.package import build_overlay, edit_json, edit_tensors, write_manifest
+
+ADAPTER = "adapter/adapter_model.safetensors"
+SHARD = "checkpoint/model-00002-of-00002.safetensors"
+NEEDED = [
+    "fev_config.json",
+    "adapter/adapter_config.json",
+    ADAPTER,
+    SHARD,
+    *(f"checkpoint/{name}.json" for name in ("config", "decision_config", "joint_config", "tokenizer")),
+    "checkpoint/model.safetensors.index.json",
+    "checkpoint/readout.safetensors",
+]
+TENSOR = "layers.3.self_attn.v_proj.lora_B.weight"
+
+
+def load(folder, **settings):
+    return load_model(ModelSettings.of(model_dir=folder, **settings))
+
+
+def refusal(folder, **settings):
+    with pytest.raises(StartupError) as error:
+        load(folder, **settings)
+    return str(error.value)
+
+
+def change_a_byte(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+def cut_in_half(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def as_hub_cache(package, repository):
+    snapshot = repository / "snapshots/abc123"
+    (repository / "blobs").mkdir(parents=True)
+    for path in filter(lambda path: path.is_file(), package.rglob("*")):
+        link = snapshot / path.relative_to(package)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(shutil.copy(path, repository / "blobs" / builder.sha256(path)))
+    return snapshot
+
+
+def test_the_builder_makes_the_real_tensors(shared):
+    real = json.loads((shared / "fev-4b/tensor_shapes.json").read_text())
+    config = builder.text_config(builder.FULL_WIDTH, 32)
+    ours = {f"language_model.{name}": shape for name, shape in builder.tensor_shapes(config).items()}
+    assert ours == {name: shape for name, shape in real.items() if name.startswith("language_model.")}
+    assert config.items() <= json.loads((shared / "fev-4b/checkpoint/config.json").read_text())["text_config"].items()
+
+
+def test_the_real_config_files_are_accepted(shared, package_copy):
+    for name in ("adapter/adapter_config.json", "checkpoint/decision_config.json", "checkpoint/joint_config.json"):
+        shutil.copyfile(shared / "fev-4b" / name, package_copy / name)
+    write_manifest(package_copy)
+    model = load(package_copy)
+    assert (model.temperature, model.adapter.scale, model.readout.codes[-1]) == (1.5539092221462472, 2.0, "JT")
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "0.2.1"])
+def test_released_versions(package_copy, version):
+    write_manifest(package_copy, version)
+    model = load(package_copy)
+    assert (model.name, model.version) == ("fev-4b", f"Fev-4B {version}")
+
+
+def test_another_version_is_refused(package_copy):
+    write_manifest(package_copy, "0.3.0")
+    assert "Fev-4B 0.3.0" in refusal(package_copy)
+
+
+def test_files_that_cannot_affect_an_answer_may_differ(package, package_copy, monkeypatch):
+    (package_copy / "README.md").write_text("The clone's own.")
+    monkeypatch.chdir(package_copy)
+    assert load(".").fingerprint == load(package).fingerprint
+
+
+def test_a_hub_cache(package, tmp_path):
+    assert load(as_hub_cache(package, tmp_path / "models--murabcd--fev-4b")).fingerprint == load(package).fingerprint
+
+
+def test_a_download_fetches_only_what_is_needed(package_copy, tmp_path, monkeypatch):
+    for name in ("serve.py", "fev/model.py", "checkpoint/source/src/model.py", "evaluation/report.json"):
+        (package_copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (package_copy / name).touch()
+    write_manifest(package_copy)
+    fetched = []
+
+    def download(hub_id, revision, allow_patterns):
+        assert (hub_id, revision) == ("murabcd/fev-4b", "v0.2.1")
+        for name in (str(path.relative_to(package_copy)) for path in package_copy.rglob("*")):
+            if any(fnmatch(name, pattern) for pattern in allow_patterns):
+                (tmp_path / "hub" / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(package_copy / name, tmp_path / "hub" / name)
+                fetched.append(name)
+        return tmp_path / "hub"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert load_model(ModelSettings.of(model="murabcd/fev-4b", revision="v0.2.1")).name == "fev-4b"
+    assert set(fetched) == {*NEEDED, "manifest.json", "checkpoint/model-00001-of-00002.safetensors"}
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), change_a_byte, cut_in_half])
+@pytest.mark.parametrize("name", [*NEEDED, "manifest.json"])
+def test_a_damaged_file_is_named_with_the_remedy(package_copy, name, damage):
+    damage(package_copy / name)
+    message = refusal(package_copy)
+    assert str(package_copy / name) in message and "hf download" in message
+
+
+def test_a_file_that_the_manifest_leaves_out(package_copy):
+    listed = json.loads((package_copy / "manifest.json").read_text())["files"]
+    edit_json(package_copy / "manifest.json", files={name: listed[name] for name in listed if name != ADAPTER})
+    assert "doesn't list" in refusal(package_copy)
+
+
+def test_folders_without_a_model(tmp_path):
+    assert "holds no model" in refusal(tmp_path)
+    assert "is not a folder" in refusal(tmp_path / "typo")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda tensors: tensors | {"layers.9.mlp.up_proj.lora_A.weight": torch.zeros(8, 256)}, "layers.9.mlp"),
+        (lambda tensors: {name: tensors[name] for name in tensors if name != TENSOR}, f"lacks {TENSOR}"),
+        (lambda tensors: tensors | {TENSOR: tensors[TENSOR][:8].clone()}, TENSOR),
+        (lambda tensors: tensors | {TENSOR: tensors[TENSOR].half()}, "float16"),
+        (lambda tensors: tensors | {TENSOR: tensors[TENSOR] / 0}, "NaN or infinity"),
+        (lambda tensors: tensors | {f"base_model.model.{TENSOR}": tensors[TENSOR] * 2}, "two names"),
+    ],
+)
+def test_an_adapter_that_does_not_fit(package_copy, change, named):
+    edit_tensors(package_copy / ADAPTER, change)
+    write_manifest(package_copy)
+    message = refusal(package_copy)
+    assert named in message and ADAPTER in message
+
+
+@pytest.mark.parametrize("change", [{"use_dora": True}, {"use_rslora": True}, {"target_modules": ["in_proj_z"]}])
+def test_lora_variants_are_refused(package_copy, change):
+    edit_json(package_copy / "adapter/adapter_config.json", **change)
+    write_manifest(package_copy)
+    assert "isn't supported" in refusal(package_copy)
+
+
+def test_peft_prefixes_are_accepted(package_copy):
+    def wrap(tensors):
+        return {f"base_model.model.language_model.{name[:-7]}.default.weight": tensors[name] for name in tensors}
+
+    edit_tensors(package_copy / ADAPTER, wrap)
+    write_manifest(package_copy)
+    assert load(package_copy).adapter.scale == 2
+
+
+def test_an_overlay_replaces_adapter_temperature_and_name(package, tmp_path):
+    model = load(package, adaptation_dir=build_overlay(package, tmp_path / "support", temperature=2))
+    assert (model.name, model.temperature) == ("fev-4b-support", 2)
+    assert model.adapter.path == tmp_path / "support/adapter_model.safetensors"
+    assert model.fingerprint != load(package).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"format": "fev-adaptation-v2"}, "fev-adaptation-v2"),
+        ({"baseIdentity": "0" * 64}, "another base model"),
+        *(({"temperature": value}, "temperature") for value in (0, -1, True, "1", float("inf"), float("nan"))),
+    ],
+)
+def test_a_wrong_overlay(package, tmp_path, change, named):
+    overlay = build_overlay(package, tmp_path / "overlay")
+    edit_json(overlay / "adaptation.json", **change)
+    assert named in refusal(package, adaptation_dir=overlay)
+
+
+def test_an_overlay_with_changed_files(package, tmp_path):
+    overlay = build_overlay(package, tmp_path / "overlay")
+    edit_json(overlay / "adapter_config.json", lora_alpha=32)
+    assert "SHA-256" in refusal(package, adaptation_dir=overlay)
+    edit_json(overlay / "adaptation.json", files={path.name: builder.sha256(path) for path in overlay.iterdir()})
+    assert "differs from the released" in refusal(package, adaptation_dir=overlay)
+    assert "needs the Fev package" in refusal(package / "checkpoint", adaptation_dir=overlay)
+
+
+def test_only_fev_is_called_fev(package, tmp_path):
+    bare = load(shutil.copytree(package / "checkpoint", tmp_path / "decider"))
+    assert (bare.name, bare.adapter) == ("decider", None)
+    assert load((tmp_path / "decider").rename(tmp_path / "fev-4b")).name == "not-fev-4b"
+    assert load(as_hub_cache(package / "checkpoint", tmp_path / "models--org--flash")).name == "org/flash"
+    assert load(package, served_model_name="triage").name == "triage"
+
+
+def test_other_protocols_are_refused_by_name(package_copy):
+    checkpoint = package_copy / "checkpoint"
+    edit_json(checkpoint / "joint_config.json", version=4, template="joint-chunked-readout-v1")
+    assert "protocol 4 (joint-chunked-readout-v1)" in refusal(checkpoint)
+    (checkpoint / "joint_config.json").unlink()
+    assert "single-question protocol" in refusal(checkpoint)
+
+
+def test_damage_is_found_without_a_manifest(package_copy, tmp_path):
+    cached = as_hub_cache(package_copy / "checkpoint", tmp_path / "models--org--flash")
+    change_a_byte(cached / "model-00002-of-00002.safetensors")
+    assert "00002-of-00002.safetensors is corrupt" in refusal(cached)
+    edit_tensors(package_copy / SHARD, lambda tensors: dict(list(tensors.items())[1:]))
+    assert "lacks the tensor" in refusal(package_copy / "checkpoint")
+    cut_in_half(package_copy / SHARD)
+    assert f"{SHARD} is corrupt or incomplete" in refusal(package_copy / "checkpoint")
