@@ -4,11 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
-from fev4b_vllm.errors import FevError, InferenceError
+from fev4b_vllm.errors import FevError, InferenceError, TargetLost
 from fev4b_vllm.flags import add_flags, read_flags
 from fev4b_vllm.logs import log_to_stderr
-from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings
+from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings, Settings
+from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettings, TargetSettings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,9 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log_to_stderr()
     try:
         status: int = arguments.run(arguments)
-    except FevError as error:
+    except (FevError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 3 if isinstance(error, InferenceError) else 2
+        return 3 if isinstance(error, InferenceError | TargetLost) else 2
     except KeyboardInterrupt:
         return 130
     return status
@@ -32,6 +34,17 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="serve the System One API", allow_abbrev=False)
     add_flags(serve, ModelSettings, HttpSettings, QueueSettings, EngineSettings)
     serve.set_defaults(run=_serve)
+
+    tools: list[tuple[str, type[Settings], str, str]] = [
+        ("compare", CompareSettings, "REQUESTS.jsonl", "check answers against another server's, or recorded ones"),
+        ("eval", EvalSettings, "LABELLED.jsonl", "measure accuracy and calibration, and find a threshold"),
+        ("batch", BatchSettings, "INPUT", "answer every row of a JSONL or CSV file"),
+    ]
+    for name, settings, file, summary in tools:
+        tool = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        tool.add_argument("file", metavar=file, type=Path)
+        add_flags(tool, settings, TargetSettings, ModelSettings, EngineSettings)
+        tool.set_defaults(run=_tool, tool=name)
     return parser
 
 
@@ -46,3 +59,9 @@ def _serve(arguments: argparse.Namespace) -> int:
     )
     serve(read_flags(HttpSettings, arguments), lambda: Decider.load(*settings))
     return 0
+
+
+def _tool(arguments: argparse.Namespace) -> int:
+    from fev4b_vllm.tools.commands import COMMANDS
+
+    return COMMANDS[arguments.tool](arguments)

@@ -55,3 +55,11 @@ class Unavailable(TryLater):
 
 class InferenceError(FevError):
     """The engine died, or returned something that isn't an answer."""
+
+
+class InputError(FevError):
+    """A tool's file or flag can't be used."""
+
+
+class TargetLost(FevError):
+    """A tool's server or engine can't answer any request."""

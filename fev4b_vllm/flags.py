@@ -3,6 +3,8 @@
 import argparse
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from fev4b_vllm.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -11,7 +13,7 @@ S = TypeVar("S", bound=Settings)
 def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
     for settings in classes:
         group = parser.add_argument_group(settings.__doc__)
-        for name, field in settings.model_fields.items():
+        for name, field in _fields(settings).items():
             kinds = (field.annotation, *get_args(field.annotation))
             options: dict[str, Any] = {"help": field.description, "default": argparse.SUPPRESS}
             if bool in kinds:
@@ -22,14 +24,20 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None
                 options["metavar"] = "N" if int in kinds or float in kinds else name.rpartition("_")[2].upper()
                 if get_origin(field.annotation) is list:
                     options["action"] = "append"
-            if field.default:
+            if field.is_required():
+                options["required"] = True
+            elif field.default:
                 options["help"] += f" (default: {field.default})"
             group.add_argument(f"--{name.replace('_', '-')}", **options)
 
 
 def given(settings: type[Settings], arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
+    return {name: value for name, value in vars(arguments).items() if name in _fields(settings)}
 
 
 def read_flags(settings: type[S], arguments: argparse.Namespace) -> S:
     return settings.of(**given(settings, arguments))
+
+
+def _fields(settings: type[Settings]) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in settings.model_fields.items()}

@@ -30,7 +30,9 @@ class DialledEngine:
 
         def logit(position, row):
             seen = prompt.token_ids[: position + 1] if fault == "attention" else prompt.token_ids
-            value = 0.1 * random.Random(hash((*seen, row))).uniform(-1, 1) + (0 if fault == "adapter" else self.adapter * math.cos(row))
+            value = 0.1 * random.Random(hash((*seen, row))).uniform(-1, 1) + (
+                0 if fault == "adapter" else self.adapter * math.cos(row)
+            )
             if batched:
                 value += self.rng.uniform(-1, 1) * self.batch_noise + (fault == "batch" and row == 0)
             return math.nan if fault == "finite" else value

@@ -59,11 +59,11 @@ def test_the_sdk_with_a_key(keyed_overlay):
 def test_jevcompat(fixture, request, tmp_path):
     server = request.getfixturevalue(fixture)
     key = ["--key", server.key] if server.key else []
-    print(
-        run(Path(sys.executable).with_name("jevcompat"), "test", server.url, *key, "--json", tmp_path / "report.json")
-    )
-    report = json.loads((tmp_path / "report.json").read_text())
-    print(json.dumps(report)[:1500])
+    output = run(Path(sys.executable).with_name("jevcompat"), "test", server.url, *key, "--json", tmp_path / "a.json")
+    assert "\nconformant to spec 0.1: MUST 32/32" in output
+    results = json.loads((tmp_path / "a.json").read_text())["results"]
+    declined = {"request.unknown-fields", "semantics.batching", "semantics.question-order"}  # see docs/api.md
+    assert {result["id"] for result in results if result["status"] == "fail"} == declined
 
 
 def test_the_examples(real, reference, package):

@@ -1,0 +1,131 @@
+"""Where requests go: a System One server, or a model loaded here."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, Protocol
+
+from typesafe_sdk import AsyncTypeSafeClient, Noul, RetryPolicy, TypeSafeAPIError, TypeSafeError
+from typesafe_sdk.constants import DEFAULT_MODEL
+
+from fev4b_vllm.errors import FevError, InputError, InvalidRequest, TargetLost
+from fev4b_vllm.schema import validate_request
+from fev4b_vllm.settings import EngineSettings, ModelSettings
+
+if TYPE_CHECKING:
+    from fev4b_vllm.decider import Decider
+
+_TIMEOUT_SECONDS = 300  # a job can outwait an interactive caller, and a timeout only repeats the work
+_RETRIES = RetryPolicy(max_retries=4, timeout=None)
+# The SDK refuses a noul without instructions, which servers take. So `extra_body` replaces this with the real ones.
+_STAND_IN = {"replaced": Noul(instructions="replaced")}
+
+
+class RequestFailed(Exception):
+    """This request failed, and others may still succeed."""
+
+
+class Target(Protocol):
+    identity: str  # tells this model from another
+
+    async def decide(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Raises RequestFailed for one request's fault, and TargetLost where no request would do better."""
+
+
+@asynccontextmanager
+async def remote(url: str, model: str | None, *key_variables: str) -> AsyncIterator[Target]:
+    if not url.startswith(("http://", "https://")):
+        raise InputError(f"{url!r} is not a URL. Write it like http://127.0.0.1:8000.")
+    key = next(filter(None, map(os.environ.get, key_variables)), "none")  # the SDK insists on one
+    try:
+        # Uncompressed, since not every System One server takes zstd.
+        client = AsyncTypeSafeClient(
+            api_key=key, base_url=url, retry=_RETRIES, timeout=_TIMEOUT_SECONDS, compression=False
+        )
+    except TypeSafeError as error:
+        raise InputError(str(error)) from None
+    async with client:
+        target = _Remote(client, url, key_variables[0])
+        await target.choose_model(model)
+        yield target
+
+
+@asynccontextmanager
+async def local(model: ModelSettings, engine: EngineSettings) -> AsyncIterator[Target]:
+    from fev4b_vllm.decider import Decider
+
+    decider = Decider.load(model, engine)
+    await decider.start()
+    try:
+        yield _Local(decider)
+    finally:
+        await decider.close()
+
+
+class _Remote:
+    def __init__(self, client: AsyncTypeSafeClient, url: str, key_variable: str) -> None:
+        self._client = client
+        self._url = url
+        self._key_variable = key_variable
+        self._answered = 0
+        self._model = self.identity = DEFAULT_MODEL
+
+    async def choose_model(self, wanted: str | None) -> None:
+        try:
+            listed = {model.name: model.description for model in (await self._client.models.list()).models}
+        except TypeSafeError as error:
+            if not isinstance(error, TypeSafeAPIError) or error.status not in (200, 404, 405):
+                raise self._lost(error) from None
+            listed = {}  # a server needn't have the listing, or may give it another shape
+        self._model = wanted or (next(iter(listed)) if len(listed) == 1 else DEFAULT_MODEL)
+        descriptions = [listed[self._model]] if self._model in listed else [self._url, *listed.values()]
+        self.identity = f"{self._model} ({'; '.join(descriptions)})"
+
+    async def decide(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
+        try:
+            validate_request(request)
+        except InvalidRequest as error:
+            raise RequestFailed(str(error)) from None
+        while True:
+            answered = self._answered
+            try:
+                response = await self._client.system_one("", _STAND_IN, model=self._model, extra_body=request)
+            except TypeSafeAPIError as error:
+                if error.status == 429 and self._answered > answered:
+                    continue  # our own other requests are what fills it
+                if error.status in (400, 413, 422, 500) and not _blames_the_model_name(error):
+                    raise RequestFailed(str(error)) from None
+                raise self._lost(error) from None
+            except TypeSafeError as error:
+                raise self._lost(error) from None
+            self._answered += 1
+            return dict(response.raw_http_response.json())
+
+    def _lost(self, error: TypeSafeError) -> TargetLost:
+        hint = f" Set {self._key_variable}." if isinstance(error, TypeSafeAPIError) and error.status == 401 else ""
+        return TargetLost(f"Can't use {self._url}: {error}{hint}")
+
+
+def _blames_the_model_name(error: TypeSafeAPIError) -> bool:
+    detail = error.body.get("detail") if isinstance(error.body, dict) else None
+    return isinstance(detail, list) and any(
+        isinstance(problem, dict) and problem.get("loc") == ["body", "model"] for problem in detail
+    )
+
+
+class _Local:
+    def __init__(self, decider: "Decider") -> None:
+        self._decider = decider
+        self.identity = f"{decider.model.name} ({decider.description})"
+
+    async def decide(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
+        try:
+            return await self._decider.decide(json.dumps(request).encode())
+        except FevError as error:
+            if not isinstance(error, InvalidRequest):
+                await asyncio.sleep(0.1)  # if the engine has died, its supervisor notices first
+            if self._decider.status != "ready":
+                raise TargetLost(f"The engine has {self._decider.status}.") from None
+            raise RequestFailed(str(error)) from None
