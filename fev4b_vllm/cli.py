@@ -1,6 +1,7 @@
 """The `fev4b-vllm` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -16,6 +17,8 @@ from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettin
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     log_to_stderr()
+    # Prompts are tokenized one at a time. The tokenizer's thread pool would add a hand-over and a shared queue.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         status: int = arguments.run(arguments)
     except (FevError, OSError) as error:

@@ -108,3 +108,9 @@ def test_callers_cannot_write_control_tokens(small, request_):
     ]
     assert counts == [3, 2, 0]
     assert len(prompt.positions) == len(prompt.rows) == len(request_["questions"])
+
+
+@given(strategies.requests)
+def test_cached_pieces_equal_the_prompt_tokenized_whole(real, request_):
+    for _ in ("cold", "cached"):
+        assert real(request_).token_ids == real.tokenizer.encode(real.text(request_)).ids

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -93,6 +94,7 @@ async def _run(decider: Decider, access: Access, listener: socket.socket, settin
 async def _work(decider: Decider, url: str) -> None:
     logger.info("Loading %s; probes answer at %s", decider.model.name, url)
     info = await decider.start()
+    gc.freeze()  # or each full collection walks every module, in the middle of some request
     logger.info(
         "Ready at %s: %s (%s) on %s, about %.0f tokens/s",
         *(url, decider.model.name, decider.description, info.device, info.tokens_per_second),

@@ -1,5 +1,6 @@
 """Protocol 3: all questions in one user turn, each followed by the marker at which it is read."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,16 @@ from fev4b_vllm.model.description import Readout
 from fev4b_vllm.prompt.text import Vocabulary, instructions_text, load_template, option_texts, show
 from fev4b_vllm.schema import Question
 
+_USER_TURN = "<|im_start|>user"
+_MAX_CACHED = 2048  # characters
+
 
 class FevPrompter:
     def __init__(self, folder: Path, readout: Readout) -> None:
         self._readout = readout
         self._vocabulary = Vocabulary(folder, reserved=[readout.marker])
         (self._marker_id,) = self._vocabulary.encode(readout.marker)
+        self._encode_cached = functools.lru_cache(256)(self._vocabulary.encode)
         self._template = load_template("fev.jinja")
 
     def compile(self, state: Any, questions: Sequence[Question]) -> Prompt:
@@ -28,6 +33,14 @@ class FevPrompter:
             ],
             marker=self._readout.marker,
         )
-        token_ids = self._vocabulary.encode(text)  # in one piece: newlines merge across the joins
-        positions = [position for position, token in enumerate(token_ids) if token == self._marker_id]
+        # Newlines merge across the template's joins, but nothing merges across an added token. So the system turn
+        # and the questions after the first, which are the same in most requests, can be tokenized once.
+        opening, *later = text.split(self._readout.marker)
+        cut = opening.index(_USER_TURN)
+        token_ids = self._encode_cached(opening[:cut]) + self._vocabulary.encode(opening[cut:])
+        positions = []
+        for piece in later:
+            positions.append(len(token_ids))
+            token_ids.append(self._marker_id)
+            token_ids += self._encode_cached(piece) if len(piece) <= _MAX_CACHED else self._vocabulary.encode(piece)
         return Prompt(token_ids, positions, [list(range(len(texts))) for texts in options])
