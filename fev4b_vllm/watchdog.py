@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from typing import Any
 
 from fev4b_vllm.admission import Admission
@@ -37,11 +36,12 @@ class Watchdog:
             self.stalled = False
 
     async def _arrives(self, beat: asyncio.Future[Any]) -> bool:
-        sent, busy_tokens = time.monotonic(), 0
-        while not (await asyncio.wait([beat], timeout=self._timeout / 30))[0]:
+        tick, waited, busy_tokens = self._timeout / 30, 0.0, 0
+        while not (await asyncio.wait([beat], timeout=tick))[0]:
+            waited += tick  # not the clock: time for which this process was paused says nothing about the engine
             busy_tokens = max(busy_tokens, self._admission.take_peak_tokens())
             busy_seconds = _SLOWDOWN * busy_tokens * self._info.replicas / self._info.tokens_per_second
-            overdue = time.monotonic() - sent - busy_seconds
+            overdue = waited - busy_seconds
             if overdue > 2 * self._timeout:
                 return False
             if overdue > self._timeout and not self.stalled:

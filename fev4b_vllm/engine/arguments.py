@@ -43,6 +43,7 @@ def engine_arguments(model: Model, settings: EngineSettings, cuda: bool) -> Asyn
             "worker_extension_cls": "fev4b_vllm.engine.lora.AdapterControl",
             "gdn_prefill_backend": settings.gdn_prefill_backend,
             "kv_cache_memory_bytes": recurrent_cache_bytes(config, settings),
+            "num_gpu_blocks_override": settings.max_num_seqs + 1,  # exact, where the bytes are an upper bound
         }
     elif chat_model.is_supported(model.architecture):
         specific = {
@@ -85,7 +86,7 @@ def recurrent_cache_bytes(config: Any, settings: EngineSettings) -> int:
     values = config.linear_num_value_heads * config.linear_value_head_dim
     channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
     state = (4 * values * config.linear_key_head_dim + 2 * channels * (config.linear_conv_kernel_dim - 1)) // ranks
-    # vLLM pads a state to whole attention blocks, though this model has none.
+    # vLLM pads a state to whole attention blocks, though this model has none. Most GPUs use smaller ones.
     block = _KV_BLOCK_TOKENS * 2 * 2 * max(1, config.num_key_value_heads // ranks) * config.head_dim
     page: int = math.ceil(state / block) * block
     layers: int = config.layer_types.count("linear_attention")

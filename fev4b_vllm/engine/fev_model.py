@@ -13,6 +13,7 @@ from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
 from fev4b_vllm.engine.lora import attach_adapter
 from fev4b_vllm.engine.pooler import OptionPooler
 from fev4b_vllm.model.adapter import read_tensors
+from fev4b_vllm.schema import MAX_OPTIONS
 
 _BACKBONE = "language_model."
 
@@ -31,7 +32,7 @@ class Fev4BForDecision(Qwen3_5ForCausalLM):
                 make_noncausal(layer.self_attn, vllm_config)
 
         self._files = vllm_config.additional_config["fev4b"]
-        readout = load_file(self._files["readout"])["weight"].to(self.model.norm.weight.device, torch.float32)
+        readout = torch.empty(MAX_OPTIONS, self.config.hidden_size, dtype=torch.float32)
         self.register_buffer("readout", readout, persistent=False)
         self.pooler = OptionPooler(lambda hidden: hidden.float() @ self.readout.T)
 
@@ -42,6 +43,7 @@ class Fev4BForDecision(Qwen3_5ForCausalLM):
         # vLLM's own check passes over linear layers.
         if missing := dict(self.model.named_parameters()).keys() - loaded:
             raise ValueError(f"The checkpoint has no tensor for {min(missing)}")
+        self.readout.copy_(load_file(self._files["readout"])["weight"])
         if adapter := self._files["adapter"]:
             tensors = {name: torch.from_numpy(array) for name, array in read_tensors(Path(adapter["path"])).items()}
             attach_adapter(self.model, tensors, adapter["scale"])

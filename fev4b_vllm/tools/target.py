@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 
 _TIMEOUT_SECONDS = 300  # a job can outwait an interactive caller, and a timeout only repeats the work
 _RETRIES = RetryPolicy(max_retries=4, timeout=None)
-# The SDK refuses a noul without instructions, which servers take. So `extra_body` replaces this with the real ones.
-_STAND_IN = {"replaced": Noul(instructions="replaced")}
+_TRIVIAL = {"ping": Noul(instructions="Is it a test?")}
 
 
 class RequestFailed(Exception):
@@ -88,28 +87,38 @@ class _Remote:
             validate_request(request)
         except InvalidRequest as error:
             raise RequestFailed(str(error)) from None
+        server_works = False
         while True:
             answered = self._answered
             try:
-                response = await self._client.system_one("", _STAND_IN, model=self._model, extra_body=request)
-            except TypeSafeAPIError as error:
-                if error.status == 429 and self._answered > answered:
+                return await self._send(request)
+            except TypeSafeError as error:
+                status = error.status if isinstance(error, TypeSafeAPIError) else None
+                if status == 429 and self._answered > answered:
                     continue  # our own other requests are what fills it
-                if error.status in (400, 413, 422, 500) and not _blames_the_model_name(error):
+                if server_works or (status in (400, 413, 422) and not _blames_the_model_name(error)):
                     raise RequestFailed(str(error)) from None
-                raise self._lost(error) from None
+            # A trivial request tells this row's fault from the server's, which must not be pinned on every row.
+            try:
+                await self._send({})
             except TypeSafeError as error:
                 raise self._lost(error) from None
-            self._answered += 1
-            return dict(response.raw_http_response.json())
+            server_works = True
+
+    async def _send(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
+        # The SDK refuses a noul without instructions, which servers take. `extra_body` gets past that check.
+        response = await self._client.system_one("ping", _TRIVIAL, model=self._model, extra_body=request)
+        self._answered += 1
+        return dict(response.raw_http_response.json())
 
     def _lost(self, error: TypeSafeError) -> TargetLost:
         hint = f" Set {self._key_variable}." if isinstance(error, TypeSafeAPIError) and error.status == 401 else ""
         return TargetLost(f"Can't use {self._url}: {error}{hint}")
 
 
-def _blames_the_model_name(error: TypeSafeAPIError) -> bool:
-    detail = error.body.get("detail") if isinstance(error.body, dict) else None
+def _blames_the_model_name(error: TypeSafeError) -> bool:
+    body = getattr(error, "body", None)
+    detail = body.get("detail") if isinstance(body, dict) else None
     return isinstance(detail, list) and any(
         isinstance(problem, dict) and problem.get("loc") == ["body", "model"] for problem in detail
     )

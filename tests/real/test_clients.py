@@ -55,9 +55,9 @@ def test_the_sdk_with_a_key(keyed_overlay):
         client.system_one("hello", QUESTIONS)
 
 
-@pytest.mark.parametrize("fixture", ["real", "keyed_overlay"])
-def test_jevcompat(fixture, request, tmp_path):
-    server = request.getfixturevalue(fixture)
+@pytest.mark.parametrize("with_key", [False, True])
+def test_jevcompat(real, keyed_overlay, with_key, tmp_path):
+    server = keyed_overlay if with_key else real
     key = ["--key", server.key] if server.key else []
     output = run(Path(sys.executable).with_name("jevcompat"), "test", server.url, *key, "--json", tmp_path / "a.json")
     assert "\nconformant to spec 0.1: MUST 32/32" in output

@@ -54,6 +54,8 @@ class FakeEngine:
         match fault.read_text() if fault.exists() else None:
             case "nan":
                 scored[0][0][0] = math.nan
+            case "nan_if_long" if len(prompts[0].token_ids) > 500:
+                scored[0][0][0] = math.nan
             case "infinity":
                 scored[0][0][0] = -math.inf
             case "row_missing":

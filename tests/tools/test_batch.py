@@ -5,8 +5,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from typesafe_sdk import RetryPolicy
 
 from fev4b_vllm.errors import InputError
+from fev4b_vllm.tools import target
 from fev4b_vllm.tools.journal import Journal, open_journal
 from tests.support.package import build_overlay
 from tests.support.parity import random_requests
@@ -108,6 +110,21 @@ def test_a_lost_server_stops_the_run_and_fails_no_row(start_fake, tmp_path):
         assert process.wait(60) == 3
     assert tool("batch", path, "--output", output, "--url", start_fake().url) == 0
     assert [row["state"] for row in read_jsonl(output)] == [row["state"] for row in read_jsonl(path)]
+
+
+@pytest.mark.parametrize(("fault", "status", "errors"), [("nan_if_long", 1, [False, True, False]), ("nan", 3, [])])
+def test_a_500_is_the_rows_error_only_if_the_server_works(start_fake, engine, tmp_path, monkeypatch, fault, status, errors):
+    monkeypatch.setattr(target, "_RETRIES", RetryPolicy(max_retries=0))
+    engine.fault(fault)
+    path = write_jsonl(tmp_path / "in.jsonl", map(noul_request, ["a", "~" * 600, "b"]))
+    assert tool("batch", path, "--output", tmp_path / "out.jsonl", "--url", start_fake().url) == status
+    assert [bool(row["error"]) for row in read_jsonl(tmp_path / "out.jsonl")] == errors
+
+
+def test_an_unknown_model_name_stops_the_run(fake, tmp_path, capsys):
+    flags = ("--output", tmp_path / "out.jsonl", "--url", fake.url, "--model", "other")
+    assert tool("batch", EXAMPLES / "requests.jsonl", *flags) == 3
+    assert "Unknown model" in capsys.readouterr().err
 
 
 def test_a_full_server_is_waited_for(start_fake, tmp_path):
