@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -67,6 +68,7 @@ class EngineProcess:
     def __init__(self, model: Model, settings: EngineSettings, module: str = "fev4b_vllm.engine.host") -> None:
         self._job = (model, settings)
         self._module = module
+        self._sockets = tempfile.TemporaryDirectory(prefix="fev4b-")  # private, and removed however vLLM ends
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._listener: asyncio.Task[None] | None = None
@@ -79,7 +81,7 @@ class EngineProcess:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", self._module, str(theirs.fileno())],
-                env=engine_environment(),
+                env={"VLLM_RPC_BASE_PATH": self._sockets.name} | engine_environment(),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # never written to: the child ends its group when this closes
                 stdout=2,  # vLLM logs to standard output, which belongs to the caller's results
@@ -131,6 +133,7 @@ class EngineProcess:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
+            self._sockets.cleanup()
 
     async def _listen(self, channel: Channel) -> None:
         while message := await channel.receive():

@@ -75,7 +75,7 @@ class VllmEngine:
             await asyncio.sleep(0.2)
 
     async def close(self) -> None:
-        self._llm.shutdown()
+        self._llm.shutdown(timeout=2)  # past that, its processes are only unloading torch
 
     async def _score(self, prompt: Prompt, replica: int | None) -> Logits:
         request_id = str(next(self._request_ids))

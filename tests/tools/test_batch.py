@@ -113,7 +113,9 @@ def test_a_lost_server_stops_the_run_and_fails_no_row(start_fake, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "status", "errors"), [("nan_if_long", 1, [False, True, False]), ("nan", 3, [])])
-def test_a_500_is_the_rows_error_only_if_the_server_works(start_fake, engine, tmp_path, monkeypatch, fault, status, errors):
+def test_a_500_is_the_rows_error_only_if_the_server_works(
+    start_fake, engine, tmp_path, monkeypatch, fault, status, errors
+):
     monkeypatch.setattr(target, "_RETRIES", RetryPolicy(max_retries=0))
     engine.fault(fault)
     path = write_jsonl(tmp_path / "in.jsonl", map(noul_request, ["a", "~" * 600, "b"]))
