@@ -10,7 +10,7 @@ from fev4b_vllm.engine.protocol import EngineInfo
 from fev4b_vllm.errors import Overloaded
 from fev4b_vllm.settings import QueueSettings
 
-BACKLOG_SECONDS = 4  # the two size classes can stretch this by half, and the SDKs give up after 10 s
+BACKLOG_SECONDS = 3  # the two size classes can stretch this by half, and the SDKs give up after 10 s
 LONG_TOKENS = 2048
 
 

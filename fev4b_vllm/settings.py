@@ -77,7 +77,7 @@ class QueueSettings(Settings):
 
     max_queued_requests: int = Field(1024, ge=1, description="requests waiting or running before a 429")
     max_queued_tokens: int | None = Field(
-        None, ge=1, description="tokens waiting or running before a 429 (default: 4 s at the measured speed)"
+        None, ge=1, description="tokens waiting or running before a 429 (default: 3 s at the measured speed)"
     )
     queue_timeout: float = Field(8, gt=0, description="seconds that a request may wait for the engine")
     stall_timeout: float = Field(30, gt=0, description="seconds that the engine may be overdue before probes fail")

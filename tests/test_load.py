@@ -52,8 +52,8 @@ def test_the_token_bound(fake, start_fake, engine, spare, room):
     engine.release()
 
 
-def test_the_default_bound_is_four_seconds_of_work(start_fake):
-    assert start_fake(env={"FAKE_SPEED": "5000"}).metric("fev_queue_token_limit") == 20_000
+def test_the_default_bound_is_three_seconds_of_work(start_fake):
+    assert start_fake(env={"FAKE_SPEED": "5000"}).metric("fev_queue_token_limit") == 15_000
 
 
 @pytest.mark.parametrize("long_first", [True, False])

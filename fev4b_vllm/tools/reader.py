@@ -109,7 +109,7 @@ def _jsonl_rows(stream: TextIO) -> Iterator[Row]:
 
 def _csv_rows(path: Path, stream: TextIO) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    records = csv.reader(stream, delimiter=_delimiter(stream), strict=True)
+    records = csv.reader(stream, strict=True, **_dialect(stream))
     header: list[str] = []
     line = 1
     try:
@@ -125,16 +125,17 @@ def _csv_rows(path: Path, stream: TextIO) -> Iterator[Row]:
         raise InputError(f'{path} line {line}: broken quoting ({error}). Write a quote in a cell as "".') from None
 
 
-def _delimiter(stream: TextIO) -> str:
-    """The one that splits the header most. Users' text, which is full of commas, has no say."""
+def _dialect(stream: TextIO) -> dict[str, Any]:
+    """As the header shows it. Users' text, which is full of commas, has no say."""
 
-    def columns(delimiter: str) -> int:
+    def header(delimiter: str) -> list[str]:
         stream.seek(0)
-        return len(next((cells for cells in csv.reader(stream, delimiter=delimiter) if "".join(cells).strip()), []))
+        return next((cells for cells in csv.reader(stream, delimiter=delimiter) if "".join(cells).strip()), [])
 
-    delimiter = max(_NO_DELIMITER + _DELIMITERS, key=columns)  # a file of one column has none
+    delimiter = max(_NO_DELIMITER + _DELIMITERS, key=lambda each: len(header(each)))  # a file of one column has none
+    spaced = [name.startswith(" ") for name in header(delimiter)[1:]]
     stream.seek(0)
-    return delimiter
+    return {"delimiter": delimiter, "skipinitialspace": bool(spaced) and all(spaced)}
 
 
 def _header(path: Path, line: int, cells: list[str]) -> list[str]:

@@ -87,23 +87,25 @@ class _Remote:
             validate_request(request)
         except InvalidRequest as error:
             raise RequestFailed(str(error)) from None
-        server_works = False
-        while True:
+        failures: list[TypeSafeError] = []
+        while len(failures) < 2:
             answered = self._answered
             try:
                 return await self._send(request)
             except TypeSafeError as error:
                 status = error.status if isinstance(error, TypeSafeAPIError) else None
-                if status == 429 and self._answered > answered:
-                    continue  # our own other requests are what fills it
-                if server_works or (status in (400, 413, 422) and not _blames_the_model_name(error)):
+                if status in (400, 413, 422) and not _blames_the_model_name(error):
                     raise RequestFailed(str(error)) from None
+                if status != 429:
+                    failures.append(error)
+                elif self._answered > answered:
+                    continue  # our own other requests are what fills it
             # A trivial request tells this row's fault from the server's, which must not be pinned on every row.
             try:
                 await self._send({})
             except TypeSafeError as error:
                 raise self._lost(error) from None
-            server_works = True
+        raise RequestFailed(str(failures[-1]))
 
     async def _send(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
         # The SDK refuses a noul without instructions, which servers take. `extra_body` gets past that check.

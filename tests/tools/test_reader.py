@@ -29,7 +29,7 @@ def test_csv_as_people_save_it(tmp_path_factory, rows, delimiter, newline, encod
     path = tmp_path_factory.getbasetemp() / "saved.csv"
     with path.open("w", encoding=encoding, newline=newline) as stream:
         writer = csv.writer(stream, delimiter=delimiter, lineterminator="\n", quoting=quoting)
-        for row in [("id", " text"), *rows]:
+        for row in [("id", "text "), *rows]:
             writer.writerows([blank, row])
     assert [(row.fields, row.error) for row in read_rows(path)] == [({"id": a, "text": b}, None) for a, b in rows]
 
@@ -37,6 +37,11 @@ def test_csv_as_people_save_it(tmp_path_factory, rows, delimiter, newline, encod
 def test_one_column_keeps_its_commas(tmp_path):
     rows = rows_of(tmp_path / "a.csv", 'text\nlate, again; why\n"two\nlines"\n')
     assert [row.fields["text"] for row in rows] == ["late, again; why", "two\nlines"]
+
+
+def test_a_space_after_each_separator(tmp_path):
+    rows = rows_of(tmp_path / "a.csv", 'id, text\n1, late\n2, "late, again"\n')
+    assert [row.fields["text"] for row in rows] == ["late", "late, again"]
 
 
 def test_rows_know_their_first_line(tmp_path):
