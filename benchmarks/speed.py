@@ -35,7 +35,7 @@ from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.schema import validate_request
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from tests.support.package import FULL_WIDTH, build_package
-from tests.support.server import REAL, Server, post_bytes
+from tests.support.server import PATIENT, REAL, Server, post_bytes
 
 CUDA = torch.cuda.is_available()
 
@@ -75,7 +75,7 @@ async def bare_engine(model: Model, arguments: argparse.Namespace) -> AsyncItera
 
 @asynccontextmanager
 async def http_server(model: Model, arguments: argparse.Namespace) -> AsyncIterator[System]:
-    flags = ["--max-queued-tokens=1000000000", "--queue-timeout=3600"]  # to time every request, and refuse none
+    flags = list(PATIENT)
     for name, value in given(EngineSettings, arguments).items():
         flag = name.replace("_", "-")
         flags.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")

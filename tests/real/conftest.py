@@ -8,7 +8,7 @@ import pytest
 from tests.support.package import build_overlay
 from tests.support.parity import REQUESTS
 from tests.support.reference import Reference
-from tests.support.server import REAL, Server
+from tests.support.server import PATIENT, REAL, Server
 
 
 @pytest.fixture(scope="session")
@@ -23,14 +23,14 @@ def expected(reference):
 
 @pytest.fixture(scope="session")
 def real(package, tmp_path_factory):
-    """Default settings, started with `--model-dir .` in a read-only package whose code must never be imported."""
+    """Default engine settings, started with `--model-dir .` in a read-only package whose code must never be imported."""
     folder = shutil.copytree(package, tmp_path_factory.mktemp("real") / "fev")
     for module in ("torch", "vllm", "fev4b_vllm", "sitecustomize", "multiprocessing"):
         (folder / f"{module}.py").write_text("import os; os._exit(99)")
     paths = [folder, *folder.rglob("*")]
     for path in paths:
         path.chmod(0o555)
-    with Server(REAL, "--model-dir", ".", cwd=folder) as server:
+    with Server(REAL, "--model-dir", ".", *PATIENT, cwd=folder) as server:
         yield server
     assert sorted(paths) == sorted([folder, *folder.rglob("*")])  # root could have written all the same
 

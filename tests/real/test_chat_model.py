@@ -15,11 +15,10 @@ from fev4b_vllm.model.locate import HUB_FILES, load_model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.schema import validate_request
 from fev4b_vllm.settings import ModelSettings
-from tests.real.test_parity import PATIENT, concurrently
 from tests.support import strategies
 from tests.support.package import edit_json
 from tests.support.parity import probabilities, random_requests
-from tests.support.server import REAL, Server
+from tests.support.server import PATIENT, REAL, Server
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,7 +77,7 @@ def test_probabilities_equal_transformers_in_fp32(folder, tokenizer):
     wide = {"state": "", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(255)))}}}
     requests = [*random_requests(8), wide]
     with Server(REAL, "--model", HUB_ID, "--dtype", "float32", *PATIENT) as server:
-        responses = concurrently(server, requests)
+        responses = server.decide_at_once(requests)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     worst = max(
         abs(p - q)

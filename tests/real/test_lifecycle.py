@@ -3,9 +3,9 @@
 import psutil
 
 from tests.support.parity import REQUESTS, assert_parity
-from tests.support.server import FAKE, REAL, Server, is_gone, noul_request, read_response, wait_for
+from tests.support.server import FAKE, PATIENT, REAL, Server, is_gone, noul_request, read_response, wait_for
 
-FLAGS = ("--max-model-len", 4096, "--max-queued-tokens", 10**9, "--queue-timeout", 300, "--enforce-eager")
+FLAGS = ("--max-model-len", 4096, "--enforce-eager", *PATIENT)
 
 
 def core_of(server):

@@ -1,20 +1,12 @@
 """Served probabilities against transformers + PEFT in FP32."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from tests.support.parity import REQUESTS, assert_parity
 from tests.support.reference import Reference
-from tests.support.server import REAL, Server, noul_request
+from tests.support.server import PATIENT, REAL, Server, noul_request
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-PATIENT = ("--max-queued-tokens", 10**9, "--queue-timeout", 300)
-
-
-def concurrently(server, requests=REQUESTS):
-    with ThreadPoolExecutor(16) as clients:
-        return list(clients.map(server.decide, requests))
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +20,7 @@ def test_alone(served, expected, reference):
 
 
 def test_under_concurrency(real, expected):
-    assert_parity(concurrently(real, REQUESTS * 3), expected * 3)
+    assert_parity(real.decide_at_once(REQUESTS * 3), expected * 3)
 
 
 @pytest.mark.parametrize("fault", [{"causal": True}, {"temperature": 1.0}, {"offset": 1}, {"offset": -1}], ids=str)
@@ -64,12 +56,12 @@ def test_compiled_bare_and_then_with_the_adapter_on_one_cache(package, expected,
     env = {"VLLM_CACHE_ROOT": str(tmp_path)}
     bare = Reference(package, adapter=None)
     with Server(REAL, "--model-dir", package / "checkpoint", *flags, env=env) as server:
-        assert_parity(concurrently(server, REQUESTS[:36]), [bare.probabilities(request) for request in REQUESTS[:36]])
+        assert_parity(server.decide_at_once(REQUESTS[:36]), [bare.probabilities(request) for request in REQUESTS[:36]])
         assert server.decide(noul_request())["model"] == "checkpoint"
     assert list(tmp_path.glob("torch_compile_cache/**/model")), "nothing was cached, so this proves nothing"
     for _ in ("compiled afresh", "loaded from the cache"):
         with Server(REAL, "--model-dir", package, *flags, env=env) as server:
-            assert_parity(concurrently(server, REQUESTS[:36]), expected[:36])
+            assert_parity(server.decide_at_once(REQUESTS[:36]), expected[:36])
 
 
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--data-parallel-size"])
@@ -77,7 +69,7 @@ def test_two_devices(flag, package, expected, two_devices):
     with Server(REAL, "--model-dir", package, flag, 2, *PATIENT, env=two_devices) as server:
         assert "on 2 x " in server.log
         assert_parity([server.decide(request) for request in REQUESTS], expected)
-        assert_parity(concurrently(server), expected)
+        assert_parity(server.decide_at_once(REQUESTS), expected)
         assert server.listening_addresses() <= LOOPBACK
 
 

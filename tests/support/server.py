@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, str(ROOT / "server.py")]
 FAKE_CLI = [sys.executable, "-m", "tests.support.fake_cli"]
 FAKE = [*FAKE_CLI, "serve"]
+PATIENT = ("--max-queued-tokens", 10**9, "--queue-timeout", 3600)  # no 429, however slow the machine
 
 
 def wait_for(condition, seconds=20):
@@ -93,6 +95,10 @@ class Server:
         response = self.post(request)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def decide_at_once(self, requests):
+        with ThreadPoolExecutor(16) as clients:
+            return list(clients.map(self.decide, requests))
 
     def connect(self, data=b""):
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
