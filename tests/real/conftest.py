@@ -23,7 +23,7 @@ def expected(reference):
 
 @pytest.fixture(scope="session")
 def real(package, tmp_path_factory):
-    """Default engine settings, started with `--model-dir .` in a read-only package whose code must never be imported."""
+    """Started with `--model-dir .` in a read-only package whose code must never be imported."""
     folder = shutil.copytree(package, tmp_path_factory.mktemp("real") / "fev")
     for module in ("torch", "vllm", "fev4b_vllm", "sitecustomize", "multiprocessing"):
         (folder / f"{module}.py").write_text("import os; os._exit(99)")
