@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share an engine stay in one lane. The others go to whichever lane is free."""
+    items.sort(key=lambda item: "compiled" not in item.name)  # the longest test mustn't start last
     for item in items:
         if item.path.parent.name != "real":
             item.add_marker(pytest.mark.xdist_group("fake"))
