@@ -1,6 +1,5 @@
 import json
 import shutil
-from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import ModelSettings
 from tests.support import package as builder
-from tests.support.package import build_overlay, edit_json, edit_tensors, write_manifest
+from tests.support.package import build_overlay, change_a_byte, edit_json, edit_tensors, write_manifest
 
 ADAPTER = "adapter/adapter_model.safetensors"
 SHARD = "checkpoint/model-00002-of-00002.safetensors"
@@ -35,23 +34,8 @@ def refusal(folder, **settings):
     return str(error.value)
 
 
-def change_a_byte(path):
-    content = path.read_bytes()
-    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-
-
 def cut_in_half(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-
-
-def as_hub_cache(package, repository):
-    snapshot = repository / "snapshots/abc123"
-    (repository / "blobs").mkdir(parents=True)
-    for path in filter(lambda path: path.is_file(), package.rglob("*")):
-        link = snapshot / path.relative_to(package)
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(shutil.copy(path, repository / "blobs" / builder.sha256(path)))
-    return snapshot
 
 
 def test_the_builder_makes_the_real_tensors(shared):
@@ -86,31 +70,6 @@ def test_files_that_cannot_affect_an_answer_may_differ(package, package_copy, mo
     (package_copy / "README.md").write_text("The clone's own.")
     monkeypatch.chdir(package_copy)
     assert load(".").fingerprint == load(package).fingerprint
-
-
-def test_a_hub_cache(package, tmp_path):
-    assert load(as_hub_cache(package, tmp_path / "models--murabcd--fev-4b")).fingerprint == load(package).fingerprint
-
-
-def test_a_download_fetches_only_what_is_needed(package_copy, tmp_path, monkeypatch):
-    for name in ("serve.py", "fev/model.py", "checkpoint/source/src/model.py", "evaluation/report.json"):
-        (package_copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (package_copy / name).touch()
-    write_manifest(package_copy)
-    fetched = []
-
-    def download(hub_id, revision, allow_patterns):
-        assert (hub_id, revision) == ("murabcd/fev-4b", "v0.2.1")
-        for name in (str(path.relative_to(package_copy)) for path in package_copy.rglob("*")):
-            if any(fnmatch(name, pattern) for pattern in allow_patterns):
-                (tmp_path / "hub" / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(package_copy / name, tmp_path / "hub" / name)
-                fetched.append(name)
-        return tmp_path / "hub"
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert load_model(ModelSettings.of(model="murabcd/fev-4b", revision="v0.2.1")).name == "fev-4b"
-    assert set(fetched) == {*NEEDED, "manifest.json", "checkpoint/model-00001-of-00002.safetensors"}
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), change_a_byte, cut_in_half])
@@ -200,7 +159,6 @@ def test_only_fev_is_called_fev(package, tmp_path):
     bare = load(shutil.copytree(package / "checkpoint", tmp_path / "decider"))
     assert (bare.name, bare.adapter) == ("decider", None)
     assert load((tmp_path / "decider").rename(tmp_path / "fev-4b")).name == "not-fev-4b"
-    assert load(as_hub_cache(package / "checkpoint", tmp_path / "models--org--flash")).name == "org/flash"
     assert load(package, served_model_name="triage").name == "triage"
 
 
@@ -212,10 +170,7 @@ def test_other_protocols_are_refused_by_name(package_copy):
     assert "single-question protocol" in refusal(checkpoint)
 
 
-def test_damage_is_found_without_a_manifest(package_copy, tmp_path):
-    cached = as_hub_cache(package_copy / "checkpoint", tmp_path / "models--org--flash")
-    change_a_byte(cached / "model-00002-of-00002.safetensors")
-    assert "00002-of-00002.safetensors is corrupt" in refusal(cached)
+def test_damage_is_found_without_a_manifest(package_copy):
     edit_tensors(package_copy / SHARD, lambda tensors: dict(list(tensors.items())[1:]))
     assert "lacks the tensor" in refusal(package_copy / "checkpoint")
     cut_in_half(package_copy / SHARD)

@@ -80,10 +80,22 @@ def hash_files(paths: Sequence[Path]) -> dict[Path, str]:
                     digest.update(block)
                     progress.update(len(block))
             digests[path] = digest.hexdigest()
-            blob = path.resolve().name  # a Hub cache names each large file after its SHA-256
-            if re.fullmatch("[0-9a-f]{64}", blob) and blob != digests[path]:
+            if _hub_sha256(path) not in (None, digests[path]):
                 raise damaged(path, "is corrupt: its SHA-256 isn't the one it was downloaded with")
     return digests
+
+
+def _hub_sha256(path: Path) -> str | None:
+    """The SHA-256 after which a Hub cache names a large file: models--ORG--NAME/blobs/SHA256.
+
+    That blob may itself link to a store that all repositories share, where the names are another kind of hash.
+    """
+    while path.is_symlink():
+        target = path.parent / path.readlink()
+        path = target.parent.resolve() / target.name
+        if path.match("models--*/blobs/*") and re.fullmatch("[0-9a-f]{64}", path.name):
+            return path.name
+    return None
 
 
 def fingerprint(digests: Mapping[Path, str], *more: object) -> str:

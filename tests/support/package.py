@@ -248,3 +248,9 @@ def build_overlay(package, folder, temperature=0.9, seed=1):
 def edit_tensors(path: Path, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(change(tensors), path)
+
+
+def change_a_byte(path):
+    content = path.read_bytes()
+    path.chmod(0o644)
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))

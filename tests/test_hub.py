@@ -1,0 +1,50 @@
+"""`--model HUB_ID`, and the caches that huggingface_hub writes under a user's defaults."""
+
+import pytest
+
+from fev4b_vllm.errors import StartupError
+from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.settings import ModelSettings
+from tests.support.hub import Hub
+from tests.support.package import change_a_byte, write_manifest
+
+SHARD = "model-00002-of-00002.safetensors"
+
+
+def load(folder):
+    return load_model(ModelSettings.of(model_dir=folder))
+
+
+def test_fev_by_its_id_and_from_its_snapshot(package_copy, tmp_path):
+    unneeded = {"README.md", "serve.py", "fev/model.py", "checkpoint/source/src/model.py", "evaluation/report.json"}
+    for name in unneeded:
+        (package_copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (package_copy / name).touch()
+    write_manifest(package_copy)
+    fingerprint = load(package_copy).fingerprint
+    with Hub(package_copy, "murabcd/fev-4b", tmp_path, revision="v0.2.1") as hub:
+        assert hub.load() == f"fev-4b {fingerprint}"
+    assert hub.tree.keys() - hub.fetched == unneeded
+    shard = hub.snapshot / "checkpoint" / SHARD
+    assert shard.resolve().name == hub.tree[f"checkpoint/{SHARD}"]["xetHash"], "not linked twice, as users' files are"
+    assert load(hub.snapshot).fingerprint == fingerprint
+
+
+def test_a_cache_shows_damage_without_a_manifest(package, tmp_path):
+    with Hub(package / "checkpoint", "org/flash", tmp_path) as hub:
+        assert hub.load().startswith("org/flash ")
+    linked = tmp_path / "linked"
+    linked.mkdir()
+    for path in hub.snapshot.iterdir():
+        (linked / path.name).symlink_to(path)
+    assert load(linked).fingerprint == load(hub.snapshot).fingerprint
+    change_a_byte(hub.snapshot / SHARD)
+    for folder in (hub.snapshot, linked):
+        with pytest.raises(StartupError, match=f"{SHARD} is corrupt"):
+            load(folder)
+
+
+def test_another_stores_names_are_not_taken_for_a_sha256(package, package_copy, tmp_path):
+    shard = package_copy / "checkpoint" / SHARD
+    shard.symlink_to(shard.rename(tmp_path / ("ab" * 32)))
+    assert load(package_copy).fingerprint == load(package).fingerprint
