@@ -25,12 +25,13 @@ from typing import Any
 import torch
 
 from benchmarks.load import MIB, Peak, Pool, Run, closed_loop, print_table, resident_bytes, sized_request
-from fev4b_vllm.engine.client import engine_environment
+from fev4b_vllm.engine.environment import engine_environment
 from fev4b_vllm.engine.protocol import Prompt
 from fev4b_vllm.flags import add_flags, given, read_flags
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.files import weight_shapes
 from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.orphans import ENGINE_VARIABLE
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.schema import validate_request
 from fev4b_vllm.settings import EngineSettings, ModelSettings
@@ -48,7 +49,7 @@ async def transformers_baseline(model: Model, arguments: argparse.Namespace) -> 
     from tests.support.reference import Reference
 
     package = model.weights_dir.parent
-    reference = Reference(package, package / "adapter", torch.bfloat16, "cuda" if CUDA else "cpu")
+    reference = Reference(package, package / "adapter", torch.bfloat16, "cuda" if CUDA else "cpu", kernels=CUDA)
     one_at_a_time = asyncio.Lock()
 
     async def call(case: Case) -> None:
@@ -62,8 +63,8 @@ async def transformers_baseline(model: Model, arguments: argparse.Namespace) -> 
 @asynccontextmanager
 async def bare_engine(model: Model, arguments: argparse.Namespace) -> AsyncIterator[System]:
     os.environ |= engine_environment()
-    del os.environ["FEV4B_ENGINE_PROCESS"]  # this process group isn't the engine's to end
-    from fev4b_vllm.engine.vllm_engine import VllmEngine
+    del os.environ[ENGINE_VARIABLE]  # this process group isn't the engine's to end
+    from fev4b_vllm.engine.child.vllm_engine import VllmEngine
 
     engine = VllmEngine(model, read_flags(EngineSettings, arguments))
     try:

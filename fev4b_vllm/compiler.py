@@ -12,11 +12,10 @@ _ANY_MODEL = ("auto", "jev-latest")  # what gateways and the SDKs send by defaul
 
 
 class Compiler:
-    def __init__(self, model: Model, settings: ModelSettings, max_prompt_tokens: int) -> None:
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
         self._prompter = prompter_for(model)
         self.model_names = (model.name, *model.aliases, *_ANY_MODEL)
         self._settings = settings
-        self._max_prompt_tokens = max_prompt_tokens
         self._separate = settings.question_mode == "separate"
 
     def parse(self, body: bytes) -> DecisionRequest:
@@ -34,7 +33,7 @@ class Compiler:
     def sequence_count(self, request: DecisionRequest) -> int:
         return len(request.questions) if self._separate else 1
 
-    def compile(self, request: DecisionRequest) -> list[Prompt]:
+    def compile(self, request: DecisionRequest, max_prompt_tokens: int) -> list[Prompt]:
         questions = list(request.questions.values())
         prompts: list[Prompt] = []
         total = 0
@@ -42,8 +41,8 @@ class Compiler:
             prompts.append(self._prompter.compile(request.state, group))
             tokens = len(prompts[-1].token_ids)
             total += tokens
-            if tokens > self._max_prompt_tokens:
-                raise _too_many(f"the prompt has {tokens} tokens", self._max_prompt_tokens)
+            if tokens > max_prompt_tokens:
+                raise _too_many(f"the prompt has {tokens} tokens", max_prompt_tokens)
             if self._separate and total > self._settings.max_request_tokens:
                 counted = f"{len(prompts)} of the {len(questions)} sequences already have {total} tokens together"
                 raise _too_many(counted, self._settings.max_request_tokens)

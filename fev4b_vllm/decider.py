@@ -9,12 +9,14 @@ from typing import Literal
 from fev4b_vllm.admission import Admission
 from fev4b_vllm.answers import answer, softmax
 from fev4b_vllm.compiler import Compiler
-from fev4b_vllm.engine.client import EngineProcess, require_vllm
+from fev4b_vllm.engine.client import EngineProcess
 from fev4b_vllm.engine.protocol import Engine, EngineInfo, Logits, Prompt
+from fev4b_vllm.engine.requirements import check_requirements
 from fev4b_vllm.errors import InferenceError, Unavailable
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.offload import Offloader
+from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.schema import DecisionRequest, DecisionResponse
 from fev4b_vllm.settings import EngineSettings, ModelSettings, QueueSettings
 from fev4b_vllm.watchdog import Watchdog
@@ -35,18 +37,17 @@ class Trace:
 class Decider:
     """With `queue`, it refuses what it can't do soon. Without, callers wait."""
 
-    def __init__(
-        self, model: Model, settings: ModelSettings, engine: Engine, max_prompt_tokens: int, queue: QueueSettings | None
-    ) -> None:
+    def __init__(self, model: Model, settings: ModelSettings, engine: Engine, queue: QueueSettings | None) -> None:
         self.model = model
         self.description = (
             f"{model.version}; adapter: {model.adapter.origin if model.adapter else 'none'}; "
             f"questions: {settings.question_mode}; fingerprint: {model.fingerprint[:16]}"
         )
+        self.info: EngineInfo | None = None
         self.admission: Admission | None = None
         self._engine = engine
         self._queue = queue
-        self._compiler = Compiler(model, settings, max_prompt_tokens)
+        self._compiler = Compiler(model, settings)
         self.model_names = self._compiler.model_names
         self.max_questions = settings.max_questions
         self._offloader = Offloader(bounded=queue is not None)
@@ -60,9 +61,9 @@ class Decider:
     @classmethod
     def load(cls, settings: ModelSettings, engine: EngineSettings, queue: QueueSettings | None = None) -> "Decider":
         """Download and verify the model. This blocks; `start` then brings up vLLM."""
-        require_vllm()
-        model = load_model(settings)
-        return cls(model, settings, EngineProcess(model, engine), engine.prompt_limit(model.max_positions), queue)
+        check_requirements(engine)
+        model = load_model(settings, vet=prompter_for)
+        return cls(model, settings, EngineProcess(model, engine), queue)
 
     @property
     def status(self) -> Status:
@@ -74,26 +75,29 @@ class Decider:
         except BaseException:
             await self.close()
             raise
+        self.info = info
         self.admission = Admission(info, self._queue)
         self._watchdog = Watchdog(self._engine, info, self.admission, (self._queue or QueueSettings()).stall_timeout)
         self._supervisor = asyncio.create_task(self._supervise(self._watchdog))
         self._phase = "ready"
         return info
 
-    def require_ready(self) -> Admission:
-        if self.admission is None or self.status != "ready":
+    def require_ready(self) -> tuple[EngineInfo, Admission]:
+        if self.info is None or self.admission is None or self.status != "ready":
             raise Unavailable(f"The model is not ready: {self.status}.")
-        return self.admission
+        return self.info, self.admission
 
     async def decide(self, body: bytes, trace: Trace | None = None) -> DecisionResponse:
-        admission = self.require_ready()
+        info, admission = self.require_ready()
         trace = trace or Trace()
         self._accepted += 1
         try:
             received = time.perf_counter()
             request = await self._offloader.run(len(body), lambda: self._compiler.parse(body))
             text_size = len(body) * self._compiler.sequence_count(request)
-            prompts = await self._offloader.run(text_size, lambda: self._compiler.compile(request))
+            prompts = await self._offloader.run(
+                text_size, lambda: self._compiler.compile(request, info.max_prompt_tokens)
+            )
             trace.tokens = sum(len(prompt.token_ids) for prompt in prompts)
             compiled = time.perf_counter()
             trace.tokenize = compiled - received

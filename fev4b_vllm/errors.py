@@ -14,6 +14,10 @@ class StartupError(FevError):
     """The model can't be served as asked."""
 
 
+class FastPathFailed(StartupError):
+    """The GPU's fast kernels crashed or gave wrong answers. The plain core may still work."""
+
+
 class Problem(TypedDict):
     loc: list[str | int]
     msg: str

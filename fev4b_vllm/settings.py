@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from fev4b_vllm.errors import StartupError
 
+MAX_PROMPT_TOKENS = 16384  # by default, as on the reference server
 MIN_STEP_TOKENS = 1024  # the self-check needs three prompts in one step
 
 
@@ -52,24 +53,20 @@ class EngineSettings(Settings):
     tensor_parallel_size: int = Field(1, ge=1, description="GPUs that share one copy of the model")
     data_parallel_size: int = Field(1, ge=1, description="copies of the model")
     max_model_len: int | None = Field(
-        None, ge=512, description="tokens in a prompt (default: 16384, or the model's own limit if lower)"
+        None, ge=512, description="tokens in a prompt (default: 16384, or less if the model or the memory asks for it)"
     )
     max_num_seqs: int = Field(64, ge=1, description="prompts in one step")
     max_num_batched_tokens: int | None = Field(
         None, ge=MIN_STEP_TOKENS, description="tokens in one step (default: --max-model-len)"
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="auto is bfloat16, but float32 for a chat model on a CPU without BF16 instructions"
+        "auto", description="of the arithmetic; auto is bfloat16, but float32 on a CPU without BF16 instructions"
     )
     enforce_eager: bool | None = Field(
-        None, description="skip compilation and CUDA graphs (default: compile on CUDA, skip on CPU)"
+        None, description="no compilation, CUDA graphs or Fev's fast kernels (default: on CPU only)"
     )
-    quantization: Literal["fp8"] | None = Field(None, description="lossy: changes probabilities")
-    gdn_prefill_backend: Literal["triton", "flashinfer"] = Field("triton", description="DeltaNet kernel on CUDA")
+    quantization: Literal["fp8"] | None = Field(None, description="for chat models only; lossy: changes probabilities")
     distributed_executor_backend: Literal["mp", "ray"] | None = Field(None, description="ray spans several hosts")
-
-    def prompt_limit(self, max_positions: int) -> int:
-        return self.max_model_len or min(16384, max_positions)
 
 
 class QueueSettings(Settings):

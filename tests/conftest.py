@@ -11,7 +11,7 @@ from tests.support.server import FAKE, Server
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # two lanes of spinning thread pools would crawl
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each of the two lanes has one core
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -20,12 +20,11 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share an engine stay in one lane. The others go to whichever lane is free."""
-    items.sort(key=lambda item: "compiled" not in item.name)  # the longest test mustn't start last
     for item in items:
-        if item.path.parent.name != "real":
-            item.add_marker(pytest.mark.xdist_group("fake"))
-        elif {"real", "keyed_overlay"} & {*item.fixturenames}:
+        if {"real", "keyed_overlay"} & {*item.fixturenames}:
             item.add_marker(pytest.mark.xdist_group("shared"))
+        elif item.path.parent.name not in ("real", "card", "backbone"):
+            item.add_marker(pytest.mark.xdist_group("fake"))
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from fev4b_vllm import Fev4B, StartupError
 from tests.support.server import REAL
 
 
@@ -32,9 +31,3 @@ def test_bad_arguments_get_one_message(flags, message, tmp_path):
     result = subprocess.run([*REAL, *flags], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 2
     assert message in result.stderr and "Traceback" not in result.stderr
-
-
-def test_without_vllm_it_names_the_extras(package, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(StartupError, match=r"\.\[cuda\].*--extra cpu"):
-        Fev4B(package)

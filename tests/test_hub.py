@@ -6,7 +6,7 @@ from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import ModelSettings
 from tests.support.hub import Hub
-from tests.support.package import change_a_byte, write_manifest
+from tests.support.package import change_a_byte, edit_json, write_manifest, write_release_manifest
 
 SHARD = "model-00002-of-00002.safetensors"
 
@@ -48,3 +48,24 @@ def test_another_stores_names_are_not_taken_for_a_sha256(package, package_copy, 
     shard = package_copy / "checkpoint" / SHARD
     shard.symlink_to(shard.rename(tmp_path / ("ab" * 32)))
     assert load(package_copy).fingerprint == load(package).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "change", "message"),
+    [
+        (".", "manifest.json", {"version": "0.3.0"}, "Fev-4B 0.3.0"),
+        ("checkpoint", "joint_config.json", {"version": 4}, "names protocol 4"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights(package_copy, tmp_path, part, name, change, message):
+    edit_json(package_copy / part / name, **change)
+    with Hub(package_copy / part, "org/newer", tmp_path) as hub:
+        assert message in hub.load()
+    assert not [name for name in hub.fetched if name.endswith(".safetensors")]
+
+
+def test_a_checkpoints_release_manifest_is_fetched(package_copy, tmp_path):
+    write_release_manifest(package_copy / "checkpoint")
+    change_a_byte(package_copy / "checkpoint" / SHARD)
+    with Hub(package_copy / "checkpoint", "org/flash", tmp_path) as hub:
+        assert "isn't the one in release-manifest.json" in hub.load()

@@ -101,7 +101,7 @@ def test_the_books_balance_under_random_arrivals_and_cancellations():
     async def churn():
         rng = random.Random(0)
         limits = QueueSettings(max_queued_requests=20, max_queued_tokens=9000, queue_timeout=0.004)
-        admission = Admission(EngineInfo("none", 1000, 1000), limits)
+        admission = Admission(EngineInfo("none", 1000, 1000, 1000), limits)
         served = []
 
         async def call(number):

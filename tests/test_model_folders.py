@@ -1,9 +1,11 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
 
+from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import ModelSettings
@@ -175,3 +177,27 @@ def test_damage_is_found_without_a_manifest(package_copy):
     assert "lacks the tensor" in refusal(package_copy / "checkpoint")
     cut_in_half(package_copy / SHARD)
     assert f"{SHARD} is corrupt or incomplete" in refusal(package_copy / "checkpoint")
+
+
+@pytest.mark.parametrize("name", [name for name in NEEDED if name.startswith("checkpoint/")])
+def test_a_bare_checkpoint_is_held_to_its_release_manifest(package_copy, name):
+    checkpoint = package_copy / "checkpoint"
+    (checkpoint / "README.md").touch()
+    builder.write_release_manifest(checkpoint)
+    (checkpoint / "README.md").write_text("The published manifest's hash of this file is stale too.")
+    assert load(checkpoint).name == "checkpoint"
+    change_a_byte(package_copy / name)
+    assert f"{name} is corrupt" in refusal(checkpoint)
+
+
+@pytest.mark.parametrize(
+    "change", [{"hidden_act": "gelu"}, {"output_gate_type": "sigmoid"}, {"rope_parameters": {"rope_type": "yarn"}}]
+)
+def test_a_variant_that_the_backbone_does_not_compute(package_copy, change):
+    edit_json(package_copy / "checkpoint/config.json", text_config=builder.text_config(builder.SMALL | change, 4))
+    assert re.search("(hidden_act|output_gate_type|rope_type) is '", refusal(package_copy / "checkpoint"))
+
+
+def test_the_real_config_gives_the_shape_that_the_tests_use(shared):
+    real = json.loads((shared / "fev-4b/checkpoint/config.json").read_text())["text_config"]
+    assert Shape.of(real) == Shape.of(builder.text_config(builder.FULL_WIDTH, 32))

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from fev4b_vllm.engine.probes import Probes
-from fev4b_vllm.engine.selfcheck import self_check
+from fev4b_vllm.engine.child.samples import Samples
+from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
@@ -43,8 +43,8 @@ class DialledEngine:
 @pytest.fixture(scope="module")
 def check(package):
     model = load_model(ModelSettings(model_dir=package))
-    probes = Probes(prompter_for(model))
-    return lambda engine: asyncio.run(self_check(engine, probes, model, 1000, 0))
+    samples = Samples(prompter_for(model))
+    return lambda engine: asyncio.run(self_check(engine, samples, model, 1000, 0))
 
 
 def test_bf16_noise_does_not_trip_it(check):

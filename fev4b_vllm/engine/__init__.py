@@ -1,1 +1,1 @@
-"""The engine. `protocol`, `client` and `wire` run in the caller's process; the rest, with vLLM, in a child."""
+"""The caller's side of the engine. It imports neither torch nor vLLM: those run in `child/`, another process."""

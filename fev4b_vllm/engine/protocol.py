@@ -19,7 +19,9 @@ class EngineInfo:
     device: str
     tokens_per_second: float  # of all replicas together, measured at warm-up
     step_tokens: int
+    max_prompt_tokens: int
     replicas: int = 1
+    fast_path_failure: str | None = None  # why the plain core serves on a GPU that should run the fast one
 
 
 class Engine(Protocol):

@@ -31,6 +31,9 @@ class Metrics:
         admission_gauge("fev_queue_tokens", "Tokens waiting or in the engine", "tokens")
         admission_gauge("fev_queue_token_limit", "Tokens at which the queue is full", "max_tokens")
         Gauge("fev_ready", "1 when ready", registry=registry).set_function(lambda: decider.status == "ready")
+        Gauge("fev_fast_path_failed", "1 when the plain core serves in its place", registry=registry).set_function(
+            lambda: bool(decider.info and decider.info.fast_path_failure)
+        )
 
     def record(self, request_id: str, route: str, status: int, trace: Trace, seconds: float) -> None:
         self._requests.labels(route, status).inc()

@@ -95,8 +95,11 @@ async def _work(decider: Decider, url: str) -> None:
     logger.info("Loading %s; probes answer at %s", decider.model.name, url)
     info = await decider.start()
     gc.freeze()  # or each full collection walks every module, in the middle of some request
-    logger.info(
-        "Ready at %s: %s (%s) on %s, about %.0f tokens/s",
-        *(url, decider.model.name, decider.description, info.device, info.tokens_per_second),
+    summary = (
+        f"{decider.model.name} ({decider.description}) on {info.device}, "
+        f"prompts of up to {info.max_prompt_tokens} tokens, about {info.tokens_per_second:.0f} tokens/s"
     )
+    if info.fast_path_failure:
+        summary += f". The fast path failed: {info.fast_path_failure}"
+    logger.info("Ready at %s: %s", url, summary)
     await decider.failed.wait()

@@ -1,10 +1,11 @@
-"""A single folder of weights: a pplx-decider checkpoint or a chat model."""
+"""A pplx-decider checkpoint: Fev's base, or one that is served bare."""
 
 import math
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from dataclasses import replace
 from pathlib import Path
 
+from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model, Readout
@@ -12,17 +13,24 @@ from fev4b_vllm.schema import MAX_OPTIONS
 
 DECIDER_FILES = ("decision_config.json", "joint_config.json", "readout.safetensors")
 COMMON_FILES = ("config.json", "tokenizer.json")
-CHAT_FILES = ("tokenizer_config.json", "chat_template.jinja")
+MANIFEST = "release-manifest.json"
 
 _PROTOCOL = (3, "joint-question-inline-readout-v1")
 _SUPPORTED = "Only protocol 3 is supported: use murabcd/fev-4b or a pplx-decider v1.2 checkpoint."
+# Settings of Qwen3.5 that our backbone has built in, with their spellings. The first is also the default.
+_BUILT_IN = {
+    "hidden_act": ("silu", "swish"),
+    "output_gate_type": ("silu", "swish"),
+    "attn_output_gate": (True,),
+    "rope_type": ("default",),
+}
 
 
 def decider_files(folder: Path) -> list[Path]:
     return [*(folder / name for name in COMMON_FILES + DECIDER_FILES), *files.weight_files(folder)]
 
 
-def check_protocol(folder: Path) -> None:
+def _check_protocol(folder: Path) -> None:
     path = folder / "joint_config.json"
     if not path.exists():
         raise StartupError(
@@ -35,7 +43,9 @@ def check_protocol(folder: Path) -> None:
         _require(path, joint, "readout_offset", 0)
 
 
-def describe_decider(folder: Path, name: str, digests: Mapping[Path, str]) -> Model:
+def describe_decider(folder: Path, name: str) -> Model:
+    """From the small files alone, so without a fingerprint."""
+    _check_protocol(folder)
     with files.json_file(folder / "joint_config.json") as joint:
         marker = joint["marker"]
     with files.json_file(path := folder / "decision_config.json") as decision:
@@ -48,53 +58,35 @@ def describe_decider(folder: Path, name: str, digests: Mapping[Path, str]) -> Mo
     with files.json_file(path := folder / "config.json") as config:
         _require(path, config, "model_type", "qwen3_5")
         text = config["text_config"]
-        if files.tensor_shapes(readout.path) != {"weight": [MAX_OPTIONS, text["hidden_size"]]}:
-            raise files.damaged(readout.path, "isn't this checkpoint's readout")
+        for key, value in (text | text["rope_parameters"]).items():
+            if key in _BUILT_IN and value not in _BUILT_IN[key]:
+                raise StartupError(f"{path}: {key} is {value!r}, not {_BUILT_IN[key][0]!r}. {_SUPPORTED}")
         return Model(
             name=name,
             version="pplx-decider protocol 3",
-            release_date=_file_date(path),
+            release_date=files.date_of(path),
             weights_dir=folder,
             architecture=config["architectures"][0],
-            max_positions=text["max_position_embeddings"],
-            fingerprint=files.fingerprint(digests),
             temperature=temperature,
             readout=readout,
+            shape=Shape.of(text),
         )
 
 
+def check_readout(model: Model) -> None:
+    path = model.weights_dir / "readout.safetensors"
+    if model.shape and files.tensor_shapes(path) != {"weight": [MAX_OPTIONS, model.shape.hidden]}:
+        raise files.damaged(path, "isn't this checkpoint's readout")
+
+
 def load_decider(folder: Path, name: str) -> Model:
-    check_protocol(folder)
+    _check_protocol(folder)
     files.weight_shapes(folder)
-    return describe_decider(folder, name, files.hash_files(decider_files(folder)))
-
-
-def load_chat_model(folder: Path, name: str) -> Model:
-    if (stray := folder / "adapter_config.json").exists():
-        raise StartupError(f"{stray}: a chat model's adapter would be left out. Merge it into the weights first.")
-    with files.json_file(folder / "config.json") as config:
-        architecture = config["architectures"][0]
-        if not architecture.endswith("ForCausalLM"):
-            raise StartupError(
-                f"{folder / 'config.json'} describes a {architecture}. "
-                "Use Fev, a pplx-decider checkpoint or a text-only chat model (...ForCausalLM)."
-            )
-        max_positions = config["max_position_embeddings"]
-    template = _chat_template(folder)
-    files.weight_shapes(folder)
-    digests = files.hash_files(
-        [*(folder / name for name in (*COMMON_FILES, "tokenizer_config.json")), *files.weight_files(folder)]
-    )
-    return Model(
-        name=name,
-        version=f"chat model, {architecture}",
-        release_date=_file_date(folder / "config.json"),
-        weights_dir=folder,
-        architecture=architecture,
-        max_positions=max_positions,
-        fingerprint=files.fingerprint(digests, template),
-        chat_template=template,
-    )
+    needed, manifest = decider_files(folder), folder / MANIFEST
+    digests = files.hash_listed_files(needed, manifest) if manifest.exists() else files.hash_files(needed)
+    model = replace(describe_decider(folder, name), fingerprint=files.fingerprint(digests))
+    check_readout(model)
+    return model
 
 
 def checked_temperature(path: Path, value: object) -> float:
@@ -103,26 +95,6 @@ def checked_temperature(path: Path, value: object) -> float:
     return float(value)
 
 
-def _chat_template(folder: Path) -> str:
-    if (path := folder / "chat_template.jinja").exists():
-        with files.reading(path):
-            return path.read_text(encoding="utf-8")
-    with files.json_file(path := folder / "tokenizer_config.json") as config:
-        template = config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}["default"]
-    if not isinstance(template, str):
-        raise StartupError(
-            f"{path} has no chat template, and chat_template.jinja is missing. Use an instruction-tuned model."
-        )
-    return template
-
-
 def _require(path: Path, config: Mapping[str, object], key: str, value: object) -> None:
     if config[key] != value:
         raise StartupError(f"{path}: {key} is {config[key]!r}, not {value!r}. {_SUPPORTED}")
-
-
-def _file_date(path: Path) -> str:
-    # The API requires a release date, and no model file states one.
-    return datetime.fromtimestamp(path.stat().st_mtime, UTC).date().isoformat()

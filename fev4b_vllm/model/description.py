@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fev4b_vllm.backbone.shape import Shape
+
 
 @dataclass(frozen=True)
 class Adapter:
@@ -28,10 +30,10 @@ class Model:
     release_date: str
     weights_dir: Path
     architecture: str
-    max_positions: int
-    fingerprint: str  # covers every file that can affect an answer
+    fingerprint: str = ""  # covers every file that can affect an answer
     temperature: float = 1.0
     readout: Readout | None = None  # None for a chat model
+    shape: Shape | None = None  # None for a chat model
     chat_template: str | None = None
     adapter: Adapter | None = None
     aliases: tuple[str, ...] = ()

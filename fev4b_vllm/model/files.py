@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +54,29 @@ def tensor_shapes(path: Path) -> dict[str, list[int]]:
         return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
 
 
+def date_of(path: Path) -> str:
+    # The API requires a release date, and no model file states one.
+    return datetime.fromtimestamp(path.stat().st_mtime, UTC).date().isoformat()
+
+
 def weight_shapes(folder: Path) -> dict[str, list[int]]:
     shards = {path.name: tensor_shapes(path) for path in weight_files(folder) if path.name != INDEX}
     if (folder / INDEX).exists():
-        # vLLM leaves a linear layer that it finds no tensor for uninitialised, without a word.
         with json_file(folder / INDEX) as index:
             for tensor, shard in index["weight_map"].items():
                 if tensor not in shards[shard]:
                     raise damaged(folder / shard, f"lacks the tensor {tensor}")
     return {name: shape for shard in shards.values() for name, shape in shard.items()}
+
+
+def weight_dtypes(folder: Path) -> set[str]:
+    """In safetensors' spelling, such as BF16."""
+    dtypes = set()
+    for path in weight_files(folder):
+        if path.name != INDEX:
+            with reading(path), safe_open(path, "numpy") as tensors:
+                dtypes |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    return dtypes
 
 
 def file_size(path: Path) -> int:
@@ -82,6 +97,25 @@ def hash_files(paths: Sequence[Path]) -> dict[Path, str]:
             digests[path] = digest.hexdigest()
             if _hub_sha256(path) not in (None, digests[path]):
                 raise damaged(path, "is corrupt: its SHA-256 isn't the one it was downloaded with")
+    return digests
+
+
+def hash_listed_files(paths: Sequence[Path], manifest: Path) -> dict[Path, str]:
+    """Refuses a file that isn't as `manifest` lists it. Fev's and pplx-decider's list theirs in the same way."""
+    expected = {}
+    with json_file(manifest) as content:
+        for path in paths:  # sizes first, so that a half download fails before gigabytes are hashed
+            size = file_size(path)
+            entry = content["files"].get(path.relative_to(manifest.parent).as_posix())
+            if entry is None:
+                raise damaged(manifest, f"doesn't list {path}")
+            if size != entry["bytes"]:
+                raise damaged(path, f"has {size} bytes, where {manifest.name} lists {entry['bytes']}")
+            expected[path] = entry["sha256"]
+    digests = hash_files(paths)
+    for path, digest in digests.items():
+        if digest != expected[path]:
+            raise damaged(path, f"is corrupt: its SHA-256 isn't the one in {manifest.name}")
     return digests
 
 

@@ -1,11 +1,13 @@
 """From `--model-dir` or `--model` to a verified model."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.model import checkpoint, files, package
+from fev4b_vllm.model import chat, checkpoint, files, package
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.settings import ModelSettings
 
@@ -17,14 +19,24 @@ HUB_FILES = [
     *package.PACKAGE_FILES,
     *(f"checkpoint/{name}" for name in _CHECKPOINT_FILES),
     *_CHECKPOINT_FILES,
-    *checkpoint.CHAT_FILES,
+    checkpoint.MANIFEST,
+    *chat.CHAT_FILES,
     "adapter_config.json",
 ]
 
+Vet = Callable[[Model], object]
 
-def load_model(settings: ModelSettings) -> Model:
+
+def load_model(settings: ModelSettings, vet: Vet = lambda model: None) -> Model:
+    """`vet` may refuse a chat model from the Hub by its tokenizer and template, before its weights are downloaded."""
+    overlay = _absolute(settings.adaptation_dir) if settings.adaptation_dir else None
+    if settings.model:
+        logger.info("Downloading %s, unless it is cached", settings.model)
+        _refuse_unsupported(_download(settings.model, settings.revision, leave_out="*.safetensors"), overlay, vet)
     folder = _absolute(settings.model_dir or _download(str(settings.model), settings.revision))
-    model = _load(folder, _absolute(settings.adaptation_dir) if settings.adaptation_dir else None)
+    if not folder.is_dir():
+        raise StartupError(f"{folder} is not a folder. Give --model-dir a downloaded model, or --model a Hub id.")
+    model = _load(folder, overlay)
     return replace(model, name=settings.served_model_name, aliases=()) if settings.served_model_name else model
 
 
@@ -32,15 +44,13 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().resolve()
 
 
-def _load(folder: Path, overlay: Path | None) -> Model:
+def _layout(folder: Path, overlay: Path | None) -> Literal["package", "checkpoint", "chat"]:
     def has(*names: str) -> bool:
         return any((folder / name).exists() for name in names)
 
-    if not folder.is_dir():
-        raise StartupError(f"{folder} is not a folder. Give --model-dir a downloaded model, or --model a Hub id.")
     # Any trace of the package counts: a half download must never be served as something else.
     if has(*package.PACKAGE_FILES, "checkpoint/config.json") or (has("manifest.json") and not has("config.json")):
-        return package.load_package(folder, overlay)
+        return "package"
     if not has("config.json", *checkpoint.DECIDER_FILES):
         raise StartupError(
             f"{folder} holds no model: it has neither Fev's manifest.json nor a config.json. "
@@ -48,11 +58,29 @@ def _load(folder: Path, overlay: Path | None) -> Model:
         )
     if overlay:
         raise StartupError(f"--adaptation-dir needs the Fev package, and {folder} has no manifest.json.")
-    if not has(*checkpoint.DECIDER_FILES):
-        return checkpoint.load_chat_model(folder, _own_name(folder))
-    if (folder.parent / "fev_config.json").exists():
-        logger.warning("This is Fev's base checkpoint without its adapter. For Fev, use --model-dir %s", folder.parent)
-    return checkpoint.load_decider(folder, _own_name(folder))
+    return "checkpoint" if has(*checkpoint.DECIDER_FILES) else "chat"
+
+
+def _refuse_unsupported(folder: Path, overlay: Path | None, vet: Vet) -> None:
+    match _layout(folder, overlay):
+        case "package":
+            package.read_manifest(folder)
+        case "checkpoint":
+            checkpoint.describe_decider(folder, _own_name(folder))
+        case "chat":
+            vet(chat.describe_chat_model(folder, _own_name(folder)))
+
+
+def _load(folder: Path, overlay: Path | None) -> Model:
+    match _layout(folder, overlay):
+        case "package":
+            return package.load_package(folder, overlay)
+        case "checkpoint":
+            if (folder.parent / "fev_config.json").exists():
+                logger.warning("This is Fev's base, without its adapter. For Fev, use --model-dir %s", folder.parent)
+            return checkpoint.load_decider(folder, _own_name(folder))
+        case "chat":
+            return chat.load_chat_model(folder, _own_name(folder))
 
 
 def _own_name(folder: Path) -> str:
@@ -62,11 +90,11 @@ def _own_name(folder: Path) -> str:
     return f"not-{name}" if name.lower() == package.FEV_NAME else name
 
 
-def _download(hub_id: str, revision: str | None) -> Path:
+def _download(hub_id: str, revision: str | None, leave_out: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=HUB_FILES))
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=HUB_FILES, ignore_patterns=leave_out))
     except Exception as error:  # the Hub client raises from several unrelated families
         cause = " ".join(str(error).split())
         raise StartupError(

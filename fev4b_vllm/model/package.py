@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,20 +16,25 @@ VERSIONS = ("0.1.0", "0.2.0", "0.2.1")
 PACKAGE_FILES = ("fev_config.json", f"adapter/{adapter.CONFIG}", f"adapter/{adapter.WEIGHTS}")
 
 
-def load_package(root: Path, overlay: Path | None) -> Model:
+def read_manifest(root: Path) -> tuple[str, dict[str, Any]]:
+    """The package's version and its listed files."""
     with files.json_file(root / "manifest.json") as manifest:
-        version, listed = manifest["version"], manifest["files"]
-        if manifest["model"] != "Fev-4B" or version not in VERSIONS:
+        if manifest["model"] != "Fev-4B" or manifest["version"] not in VERSIONS:
             raise StartupError(
-                f"{root / 'manifest.json'} describes {manifest['model']} {version}. Only Fev-4B "
+                f"{root / 'manifest.json'} describes {manifest['model']} {manifest['version']}. Only Fev-4B "
                 f"{', '.join(VERSIONS)} are supported: download one with --model murabcd/fev-4b --revision v0.2.1."
             )
-        # The package's documents and code are left out: they can't affect an answer, and a clone has its own README.
-        needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(root / "checkpoint")]
-        digests = _verify(root, needed, listed)
+        return manifest["version"], manifest["files"]
 
-    checkpoint.check_protocol(root / "checkpoint")
-    model = checkpoint.describe_decider(root / "checkpoint", FEV_NAME, digests)
+
+def load_package(root: Path, overlay: Path | None) -> Model:
+    version, listed = read_manifest(root)
+    # The package's documents and code are left out: they can't affect an answer, and a clone has its own README.
+    needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(root / "checkpoint")]
+    digests = files.hash_listed_files(needed, root / "manifest.json")
+
+    model = replace(checkpoint.describe_decider(root / "checkpoint", FEV_NAME), fingerprint=files.fingerprint(digests))
+    checkpoint.check_readout(model)
     with files.json_file(root / "fev_config.json") as config:
         if config["runtime"]["nativeTemperature"] != model.temperature:
             raise files.damaged(root / "fev_config.json", "has another temperature than the checkpoint")
@@ -49,23 +54,6 @@ def load_package(root: Path, overlay: Path | None) -> Model:
     scale = adapter.check_adapter(adapter_dir, files.weight_shapes(model.weights_dir))
     weights = adapter_dir / adapter.WEIGHTS
     return replace(model, version=f"Fev-4B {version}", adapter=Adapter(weights, scale, digests[weights], origin))
-
-
-def _verify(root: Path, paths: Sequence[Path], listed: Mapping[str, Any]) -> dict[Path, str]:
-    expected = {}
-    for path in paths:  # sizes first, so that a half download fails before gigabytes are hashed
-        size = files.file_size(path)
-        entry = listed.get(path.relative_to(root).as_posix())
-        if entry is None:
-            raise files.damaged(root / "manifest.json", f"doesn't list {path}")
-        if size != entry["bytes"]:
-            raise files.damaged(path, f"has {size} bytes, where manifest.json lists {entry['bytes']}")
-        expected[path] = entry["sha256"]
-    digests = files.hash_files(paths)
-    for path, digest in digests.items():
-        if digest != expected[path]:
-            raise files.damaged(path, "is corrupt: its SHA-256 isn't the one in manifest.json")
-    return digests
 
 
 def _verify_overlay(overlay: Path, root: Path, listed: Mapping[str, Any]) -> tuple[float, dict[Path, str]]:

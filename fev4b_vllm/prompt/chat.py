@@ -4,15 +4,15 @@ import itertools
 import secrets
 from collections.abc import Iterator, Sequence
 from string import ascii_lowercase, ascii_uppercase
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fev4b_vllm.engine.protocol import Prompt
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
+from fev4b_vllm.prompt.sandbox import chat_template
 from fev4b_vllm.prompt.text import Vocabulary, instructions_text, load_template, option_texts, show
 from fev4b_vllm.schema import MAX_OPTIONS, Noul, NoulCriteria, Question
 
@@ -34,14 +34,10 @@ class ChatPrompter:
         with files.json_file(model.weights_dir / "tokenizer_config.json") as config:
             tokens = {name: config.get(name) or "" for name in ("bos_token", "eos_token")}
             tokens = {name: token if isinstance(token, str) else token["content"] for name, token in tokens.items()}
-        # The model's template is a stranger's, so it runs in a sandbox, set up as transformers does.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
         try:
-            self._chat = sandbox.from_string(str(model.chat_template), tokens | {"raise_exception": _refuse})
+            self._chat = chat_template(str(model.chat_template), tokens)
             if len(self.compile("", [Noul(type="noul")] * 2).positions) != 2:
-                _refuse("it drops earlier replies")
+                raise jinja2.TemplateError("it drops earlier replies")
         except jinja2.TemplateError as error:
             raise StartupError(f"The chat template in {model.weights_dir} fails: {error}. Use another model.") from None
 
@@ -83,7 +79,3 @@ def _candidate_codes() -> Iterator[str]:
     yield from ascii_uppercase
     for first, second in itertools.product((ascii_uppercase, ascii_lowercase), repeat=2):
         yield from map("".join, itertools.product(first, second))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

@@ -1,7 +1,7 @@
 """Tests in this folder run real vLLM, on CUDA where there is one. An engine takes long to start, so they share."""
 
-import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -23,14 +23,19 @@ def expected(reference):
 
 @pytest.fixture(scope="session")
 def real(package, tmp_path_factory):
-    """Started with `--model-dir .` in a read-only package whose code must never be imported."""
+    """Started with `--model-dir .` in a read-only package whose code must never be imported.
+
+    Its TMPDIR is too long for the path of a socket.
+    """
+    env = {"TMPDIR": str(tmp_path_factory.mktemp("long" * 7) / ("long" * 20))}
+    Path(env["TMPDIR"]).mkdir()
     folder = shutil.copytree(package, tmp_path_factory.mktemp("real") / "fev")
     for module in ("torch", "vllm", "fev4b_vllm", "sitecustomize", "multiprocessing"):
         (folder / f"{module}.py").write_text("import os; os._exit(99)")
     paths = [folder, *folder.rglob("*")]
     for path in paths:
         path.chmod(0o555)
-    with Server(REAL, "--model-dir", ".", *PATIENT, cwd=folder) as server:
+    with Server(REAL, "--model-dir", ".", *PATIENT, cwd=folder, env=env) as server:
         yield server
     assert sorted(paths) == sorted([folder, *folder.rglob("*")])  # root could have written all the same
 
@@ -42,16 +47,15 @@ def overlay(package, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def keyed_overlay(package, overlay):
-    with Server(REAL, "--model-dir", package, "--adaptation-dir", overlay, env={"FEV_API_KEY": "secret"}) as server:
+    """In BF16, also on a CPU whose default is FP32."""
+    flags = ("--adaptation-dir", overlay, "--dtype", "bfloat16", *PATIENT)
+    with Server(REAL, "--model-dir", package, *flags, env={"FEV_API_KEY": "secret"}) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def two_devices():
-    """The environment in which two workers can run."""
     import torch
 
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs")
-    cores = sorted(os.sched_getaffinity(0))
-    return {"VLLM_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}

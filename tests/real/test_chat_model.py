@@ -8,16 +8,20 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from hypothesis import given
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+from fev4b_vllm import Fev4B
 from fev4b_vllm.errors import StartupError
+from fev4b_vllm.model.chat import vllm_architectures
 from fev4b_vllm.model.locate import HUB_FILES, load_model
 from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.sandbox import chat_template
 from fev4b_vllm.schema import validate_request
 from fev4b_vllm.settings import ModelSettings
 from tests.support import strategies
-from tests.support.package import edit_json
-from tests.support.parity import probabilities, random_requests
+from tests.support.hub import Hub
+from tests.support.package import edit_json, edit_tensors, write_json
+from tests.support.parity import FP32_LIMIT, assert_parity, random_requests
 from tests.support.server import PATIENT, REAL, Server
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,17 +83,58 @@ def test_probabilities_equal_transformers_in_fp32(folder, tokenizer):
     with Server(REAL, "--model", HUB_ID, "--dtype", "float32", *PATIENT) as server:
         responses = server.decide_at_once(requests)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    worst = max(
-        abs(p - q)
-        for request, response in zip(requests, responses, strict=True)
-        for ours, theirs in zip(
-            probabilities(response), next_token_probabilities(model, tokenizer, request), strict=True
-        )
-        for p, q in zip(ours, theirs, strict=True)
-    )
-    print(f"largest difference: {worst:.2g}")
-    assert worst < 1e-3
+    assert_parity(responses, [next_token_probabilities(model, tokenizer, each) for each in requests], FP32_LIMIT)
     assert responses[0]["model"] == HUB_ID
+
+
+@pytest.fixture
+def tiny(folder, tmp_path):
+    """A random Llama in one file, with SmolLM2's tokenizer."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=49152, initializer_range=0.1, attention_bias=True, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "tiny")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(folder / name, tmp_path / "tiny" / name)
+    return tmp_path / "tiny"
+
+
+@pytest.mark.slow
+def test_compiled_and_without_max_position_embeddings(tiny, tokenizer):
+    config = json.loads((tiny / "config.json").read_text())
+    del config["max_position_embeddings"]
+    write_json(tiny / "config.json", config)
+    requests = random_requests(4)
+    with Server(REAL, "--model-dir", tiny, "--dtype", "float32", "--no-enforce-eager", *PATIENT) as server:
+        assert f"compiled, prompts of up to {LlamaConfig().max_position_embeddings} tokens" in server.log
+        responses = server.decide_at_once(requests)
+    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+    assert_parity(responses, [next_token_probabilities(model, tokenizer, each) for each in requests], FP32_LIMIT)
+
+
+@pytest.mark.slow
+def test_a_single_file_that_lacks_part_of_a_fused_layer(tiny):
+    missing = "model.layers.1.self_attn.k_proj.weight"
+    edit_tensors(tiny / "model.safetensors", lambda tensors: {key: tensors[key] for key in tensors if key != missing})
+    with pytest.raises(StartupError, match=r"lacks a tensor for model\.layers\.1\.self_attn\.qkv_proj\.weight"):
+        Fev4B(tiny)
+
+
+def test_a_template_renders_as_in_transformers(tokenizer):
+    source = (
+        "{{ strftime_now('%Y') }} {{ bos_token }}\n{% for message in messages %}\n"
+        "  {% if message.role == 'assistant' %}{% generation %}{{ message.content }}{% endgeneration %}\n"
+        "  {% else %}{{ message | tojson }}{% continue %}{% endif %}\n{% endfor %}"
+    )
+    messages = [{"role": "user", "content": "<b>caf\u00e9</b> & co"}, {"role": "assistant", "content": "yes"}]
+    expected = tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False)
+    assert chat_template(source, {"bos_token": tokenizer.bos_token}).render(messages=messages) == expected
+
+
+def test_the_architectures_are_those_of_vllms_registry():
+    from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
+
+    assert vllm_architectures() == _TEXT_GENERATION_MODELS.keys()
 
 
 @given(strategies.requests)
@@ -109,11 +154,13 @@ def test_callers_cannot_open_or_close_a_turn(prompter, tokenizer, request_):
         ("tokenizer_config.json", {"chat_template": "{{ raise_exception('no') }}"}, "fails: no"),
         ("tokenizer_config.json", {"chat_template": "{{ messages[-1].content }}"}, "drops earlier replies"),
         ("config.json", {"architectures": ["BertModel"]}, "describes a BertModel"),
+        ("config.json", {"architectures": ["HomeMadeForCausalLM"]}, "no layers of its own for HomeMadeForCausalLM"),
     ],
 )
-def test_unusable_chat_models(folder, tmp_path, name, change, message):
-    for path in folder.iterdir():
-        shutil.copyfile(path, tmp_path / path.name) if path.name == name else (tmp_path / path.name).symlink_to(path)
-    edit_json(tmp_path / name, **change)
+def test_unusable_chat_models_are_refused_before_their_weights_are_downloaded(tiny, tmp_path, name, change, message):
+    edit_json(tiny / name, **change)
     with pytest.raises(StartupError, match=message):
-        prompter_for(load_model(ModelSettings(model_dir=tmp_path)))
+        prompter_for(load_model(ModelSettings(model_dir=tiny)))
+    with Hub(tiny, "org/chat", tmp_path) as hub:
+        assert message in hub.load()
+    assert "model.safetensors" in hub.tree.keys() - hub.fetched

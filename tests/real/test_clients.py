@@ -75,6 +75,7 @@ def test_the_examples(real, reference, package):
     assert_parity(map(json.loads, outputs), [reference.probabilities(EXAMPLE)] * 3)
 
 
+@pytest.mark.slow
 def test_a_wheel_serves_outside_the_checkout(package, reference, tmp_path):
     uv = [sys.executable, "-m", "uv"]
     run(*uv, "build", "--out-dir", tmp_path, ROOT)  # the wheel is built from the sdist

@@ -1,48 +1,28 @@
-"""Our torch modules and engine arguments, without an engine."""
+"""The pooler, and how the engine is set up for a machine, without starting it."""
 
 import json
+import logging
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from fev4b_vllm.engine.arguments import engine_arguments, recurrent_cache_bytes
-from fev4b_vllm.engine.client import engine_environment
-from fev4b_vllm.engine.lora import add_update, attach_adapter
-from fev4b_vllm.engine.pooler import OptionPooler
+from fev4b_vllm.engine.child.arguments import engine_arguments
+from fev4b_vllm.engine.child.hardware import Device, choose_gpu
+from fev4b_vllm.engine.child.kinds import kind_of
+from fev4b_vllm.engine.child.memory import GIB, Lengths, fit_lengths
+from fev4b_vllm.engine.environment import engine_environment
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import EngineSettings, ModelSettings
-from tests.support.package import FULL_WIDTH, text_config
+from fev4b_vllm.vllm_plugin.pooler import OptionPooler, SlottedPooler
+from tests.support.full_size import full_size_kind
+from tests.support.package import edit_json, edit_tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@pytest.mark.parametrize("strength", [1e-3, 1e-2, 0.1])
-def test_bf16_factors_are_as_exact_as_the_references_fp32_ones(strength):
-    generator = torch.Generator().manual_seed(0)
-    x, base, a, b = (
-        torch.randn(shape, generator=generator).to(DEVICE) for shape in [(64, 2560), (64, 9216), (2560, 8), (8, 9216)]
-    )
-    x, base, a, b = x.bfloat16(), base.bfloat16(), a / 2560**0.5, b * strength / 8**0.5
-    exact = base.double() + x.double() @ a.double() @ b.double()
-    reference = (base + x.float() @ a @ b).bfloat16()
-    ours = add_update(base.clone(), x, a.bfloat16(), b.bfloat16())
-    assert (ours - exact).norm() <= 1.05 * (reference - exact).norm()
-
-
-@pytest.mark.parametrize("rank", range(8))
-def test_ranks_that_share_a_kv_head_get_its_rows(rank):
-    """Eight ranks, 16 query heads and 4 KV heads, one row a head."""
-    layer = nn.Linear(3, 4)
-    layer.output_partition_sizes, layer.tp_size, layer.tp_rank, layer.params_dtype = [2, 1, 1], 8, rank, torch.float32
-    backbone = nn.ModuleDict({"attention": nn.ModuleDict({"qkv_proj": layer})})
-    tensors = {f"attention.{name}_proj.lora_A.weight": torch.ones(1, 3) for name in "qv"}
-    tensors["attention.q_proj.lora_B.weight"] = torch.arange(16.0)[:, None]
-    tensors["attention.v_proj.lora_B.weight"] = 100 + torch.arange(4.0)[:, None]
-    attach_adapter(backbone, tensors, scale=1)
-    assert backbone["attention"]["qkv_proj"].lora_b.sum(0).tolist() == [2 * rank, 2 * rank + 1, 0, 100 + rank // 2]
+A10 = Device("A10", 22 * GIB, (8, 6))
+T4 = Device("Tesla T4", 14 * GIB, (7, 5))
 
 
 def metadata(lengths, reads, partial=False):
@@ -65,29 +45,110 @@ def test_the_pooler_refuses_part_of_a_prompt():
         OptionPooler(nn.Identity())(torch.zeros(3, 1), metadata([5], [None], partial=True))
 
 
-def arguments(package, cuda, overlay=None, **settings):
-    model = load_model(ModelSettings(model_dir=package, adaptation_dir=overlay))
-    return engine_arguments(model, EngineSettings(**settings), cuda)
+def test_the_pooler_refuses_more_prompts_than_slots():
+    pooler, reads = SlottedPooler(nn.Identity()), {"positions": [0], "rows": [[0]]}
+    assert len(pooler(torch.zeros(36, 1), metadata([32, 4], [reads] * 2))) == 2
+    assert len(pooler(torch.zeros(64, 1), metadata([1] * 64, [None] * 64))) == 64  # vLLM's dummy run
+    with pytest.raises(RuntimeError, match="more prompts than it has slots"):
+        pooler(torch.zeros(40, 1), metadata([32, 4, 4], [reads] * 3))
 
 
-def test_cuda_arguments(package, overlay):
-    cuda = arguments(package, cuda=True)
+def arguments(folder, device=A10, **settings):
+    model, settings = load_model(ModelSettings(model_dir=folder)), EngineSettings(**settings)
+    kind = kind_of(model, settings, device)
+    lengths = fit_lengths(kind.tensor_bytes, device, kind.max_positions, settings)
+    return engine_arguments(model, kind, lengths, settings, device)
+
+
+def test_cuda_arguments(package):
+    cuda = arguments(package)
     assert (cuda.enforce_eager, cuda.enable_chunked_prefill, cuda.enable_prefix_caching) == (False, False, False)
-    assert (cuda.dtype, cuda.quantization, cuda.gdn_prefill_backend) == ("bfloat16", None, "triton")
+    assert (cuda.dtype, cuda.quantization, cuda.additional_config["fev4b"]["fast_core"]) == ("bfloat16", None, True)
     assert cuda.max_num_batched_tokens == cuda.max_model_len == 16384
     assert {128, 512, 2048, 4096} <= set(cuda.cudagraph_capture_sizes)
-    assert json.dumps(cuda.additional_config) != json.dumps(arguments(package, True, overlay).additional_config)
+    assert not cuda.kernel_config.enable_jit_warmup and not cuda.kernel_config.enable_flashinfer_autotune
+    assert cuda.compilation_config.pass_config.fuse_allreduce_rms is False
 
 
-@pytest.mark.parametrize("settings", [{"max_num_batched_tokens": 4096}, {"dtype": "float16"}], ids=str)
-def test_settings_that_would_hang_or_mislead(package, settings):
-    with pytest.raises(StartupError, match=next(iter(settings)).replace("_", "-")):
-        arguments(package, cuda=True, **settings)
+@pytest.mark.parametrize("settings", [{"enforce_eager": True}, {"dtype": "float32"}], ids=str)
+def test_settings_that_choose_the_plain_core(package, settings):
+    cuda = arguments(package, **settings)
+    assert cuda.enforce_eager and not cuda.additional_config["fev4b"]["fast_core"]
 
 
-def test_the_cache_of_the_real_shape():
-    config = SimpleNamespace(**text_config(FULL_WIDTH, 32))
-    assert recurrent_cache_bytes(config, EngineSettings()) == 65 * 60 << 20
+@pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, "float32"), ({"avx512_bf16": True}, "bfloat16")])
+def test_a_cpus_arithmetic(package, monkeypatch, features, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    assert arguments(package, Device("CPU", 8 * GIB)).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"max_num_batched_tokens": 4096}, {"dtype": "float16"}, {"quantization": "fp8"}, {"tensor_parallel_size": 3}],
+    ids=str,
+)
+def test_settings_that_are_refused_by_name(package, settings):
+    with pytest.raises(StartupError, match="--" + next(iter(settings)).replace("_", "-")):
+        arguments(package, **settings)
+
+
+def test_a_checkpoint_that_lacks_a_tensor_is_refused_before_loading(package_copy):
+    checkpoint, name = package_copy / "checkpoint", "layers.0.mlp.up_proj.weight"
+    index = json.loads((checkpoint / "model.safetensors.index.json").read_text())["weight_map"]
+    shard = index.pop(f"language_model.{name}")
+    edit_json(checkpoint / "model.safetensors.index.json", weight_map=index)
+    edit_tensors(checkpoint / shard, lambda tensors: {key: tensors[key] for key in tensors if key in index})
+    with pytest.raises(StartupError, match=f"checkpoint lacks the tensor {name}"):
+        arguments(checkpoint)
+
+
+def lengths(gib, capability=(8, 6), **settings):
+    """For Fev's real shape, with `gib` free."""
+    device, settings = Device("card", int(gib * GIB), capability), EngineSettings(**settings)
+    kind = full_size_kind(settings, device)
+    return fit_lengths(kind.tensor_bytes, device, kind.max_positions, settings)
+
+
+def test_fev_fits_a_16_gb_card_or_computer_at_full_length():
+    assert lengths(14.5) == Lengths(16384, 16384)
+    assert lengths(11.5, capability=None, dtype="float32") == Lengths(16384, 16384)
+
+
+def test_a_12_gb_card_gets_the_length_that_fits(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("fev4b_vllm"), "propagate", True)
+    fitted = lengths(11.2)
+    assert 4096 <= fitted.prompt == fitted.step < 16384
+    assert f"limited to {fitted.prompt} tokens" in caplog.text
+    assert lengths(11.2, max_model_len=fitted.prompt) == fitted
+    with pytest.raises(StartupError, match=f"Lower --max-model-len to {fitted.prompt}"):
+        lengths(11.2, max_model_len=16384)
+
+
+def test_an_8_gb_card_is_refused_but_two_will_do():
+    with pytest.raises(StartupError, match=r"needs at least 9\.\d GiB, and the card has 7\.5 GiB free"):
+        lengths(7.5)
+    assert lengths(7.5, tensor_parallel_size=2).prompt >= 4096
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "message"),
+    [
+        ([], {}, "finds no GPU"),
+        ([A10], {"data_parallel_size": 2}, "is 2, and the visible GPUs are 1"),
+        ([A10, T4], {"data_parallel_size": 2}, "Tesla T4 is older than Ampere.*--dtype float32"),
+        ([Device("V100", 16 * GIB, (7, 0))], {"dtype": "float32"}, "doesn't run on the V100"),
+    ],
+)
+def test_unusable_gpus(gpus, settings, message):
+    with pytest.raises(StartupError, match=message):
+        choose_gpu(gpus, EngineSettings(**settings))
+
+
+def test_gpus_that_will_do():
+    assert choose_gpu([T4], EngineSettings(dtype="float32")) == T4
+    assert choose_gpu([A10], EngineSettings(tensor_parallel_size=2, distributed_executor_backend="ray")) == A10
+    busy = Device("A10", 9 * GIB, (8, 6))
+    assert choose_gpu([A10, busy], EngineSettings(data_parallel_size=2)) == busy
 
 
 def test_the_environment_overrides_unsafe_values(monkeypatch):

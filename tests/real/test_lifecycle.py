@@ -1,9 +1,12 @@
 """Cancellation, drain and death."""
 
 import psutil
+import pytest
 
 from tests.support.parity import REQUESTS, assert_parity
 from tests.support.server import FAKE, PATIENT, REAL, Server, is_gone, noul_request, read_response, wait_for
+
+pytestmark = pytest.mark.slow
 
 FLAGS = ("--max-model-len", 4096, "--enforce-eager", *PATIENT)
 
@@ -13,7 +16,8 @@ def core_of(server):
 
 
 def test_cancellation_and_then_a_drain(package, expected, reference):
-    with Server(FAKE, "--model-dir", package, *FLAGS, env={"FAULT": "tell"}) as server:
+    env = {"ENGINE": "tests.support.faulty_host", "FAULT": "tell"}
+    with Server(FAKE, "--model-dir", package, *FLAGS, env=env) as server:
         children, core = server.children, core_of(server)
         long = noul_request("~" * 1000)
         ran_long = f" ran {len(reference.encode(long))} "

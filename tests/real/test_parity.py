@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.parity import REQUESTS, assert_parity
+from tests.support.package import NARROW, build_package
+from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
 from tests.support.reference import Reference
 from tests.support.server import PATIENT, REAL, Server, noul_request
 
@@ -35,6 +36,7 @@ def test_the_check_fails_without_the_adapter(served, package):
         assert_parity(served, [bare.probabilities(request) for request in REQUESTS])
 
 
+@pytest.mark.slow
 def test_the_longest_prompt(real, reference):
     request = REQUESTS[1] | {"state": "~"}
     request["state"] = "order" + " late" * (16384 - len(reference.encode(request | {"state": "order"})))
@@ -46,30 +48,48 @@ def test_the_longest_prompt(real, reference):
 def test_an_overlay(keyed_overlay, package, overlay):
     tuned = Reference(package, overlay)
     responses = [keyed_overlay.decide(request | {"model": "fev-4b"}) for request in REQUESTS]
-    assert_parity(responses, [tuned.probabilities(request, temperature=0.9) for request in REQUESTS])
+    expected = [tuned.probabilities(request, temperature=0.9) for request in REQUESTS]
+    assert_parity(responses, expected)
+    assert_parity(keyed_overlay.decide_at_once(REQUESTS), expected)
     assert responses[0]["model"] == "fev-4b-tuned"
 
 
-def test_compiled_bare_and_then_with_the_adapter_on_one_cache(package, expected, tmp_path):
-    """vLLM compiles with fullgraph=True, so a graph break in our modules would stop start-up."""
-    flags = ("--no-enforce-eager", "--max-model-len", 2048, *PATIENT)
-    env = {"VLLM_CACHE_ROOT": str(tmp_path)}
-    bare = Reference(package, adapter=None)
-    with Server(REAL, "--model-dir", package / "checkpoint", *flags, env=env) as server:
-        assert_parity(server.decide_at_once(REQUESTS[:36]), [bare.probabilities(request) for request in REQUESTS[:36]])
-        assert server.decide(noul_request())["model"] == "checkpoint"
-    assert list(tmp_path.glob("torch_compile_cache/**/model")), "nothing was cached, so this proves nothing"
-    for _ in ("compiled afresh", "loaded from the cache"):
-        with Server(REAL, "--model-dir", package, *flags, env=env) as server:
-            assert_parity(server.decide_at_once(REQUESTS[:36]), expected[:36])
+@pytest.mark.parametrize(
+    ("layers", "ranks"),
+    [(32, 1), pytest.param(32, 2, marks=pytest.mark.slow), pytest.param(4, 1, marks=pytest.mark.slow)],
+)
+def test_fp32(layers, ranks, package, tmp_path, request):
+    if ranks > 1:
+        request.getfixturevalue("two_devices")
+    if layers == 32:
+        package = build_package(tmp_path, NARROW, layers)
+    reference = Reference(package, package / "adapter")
+    expected = [reference.probabilities(each) for each in REQUESTS]
+    flags = ("--dtype", "float32", "--tensor-parallel-size", ranks, *PATIENT)
+    with Server(REAL, "--model-dir", package, *flags) as server:
+        assert f"on {ranks} x " in server.log
+        served = [server.decide(each) for each in REQUESTS]
+        assert_parity(served, expected, FP32_LIMIT)
+        assert_parity(server.decide_at_once(REQUESTS), expected, FP32_LIMIT)
+        assert server.listening_addresses() <= LOOPBACK
+    with pytest.raises(AssertionError, match="parity fails"):
+        assert_parity(served[:4], [reference.probabilities(each, causal=True) for each in REQUESTS[:4]], FP32_LIMIT)
 
 
-@pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--data-parallel-size"])
-def test_two_devices(flag, package, expected, two_devices):
-    with Server(REAL, "--model-dir", package, flag, 2, *PATIENT, env=two_devices) as server:
-        assert "on 2 x " in server.log
-        assert_parity([server.decide(request) for request in REQUESTS], expected)
+@pytest.mark.slow
+def test_two_bf16_ranks(package, expected, two_devices):
+    with Server(REAL, "--model-dir", package, "--tensor-parallel-size", 2, "--dtype", "bfloat16", *PATIENT) as server:
         assert_parity(server.decide_at_once(REQUESTS), expected)
+
+
+@pytest.mark.slow
+def test_two_replicas_of_a_bare_checkpoint(package, two_devices):
+    bare = Reference(package, adapter=None)
+    flags = ("--data-parallel-size", 2, "--max-num-seqs", 4, "--max-num-batched-tokens", 20000, *PATIENT)
+    with Server(REAL, "--model-dir", package / "checkpoint", *flags) as server:
+        assert "on 2 x " in server.log
+        assert_parity(server.decide_at_once(REQUESTS * 2), [bare.probabilities(request) for request in REQUESTS] * 2)
+        assert server.decide(noul_request())["model"] == "checkpoint"
         assert server.listening_addresses() <= LOOPBACK
 
 

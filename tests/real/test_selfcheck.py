@@ -8,6 +8,7 @@ from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["attention", "adapter", "batch"])
 def test_each_probe_catches_its_fault_in_vllm(fault, package, monkeypatch):
     monkeypatch.setenv("FAULT", fault)

@@ -2,6 +2,8 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.parity import REQUESTS, assert_parity
 from tests.support.tools import kill_midway, read_csv, read_jsonl, tool, write_jsonl
 
@@ -18,6 +20,7 @@ def test_compare_passes_a_server_against_itself_and_fails_another_adapter(
     assert report["changed_answers"] and not report["failures"] and not report["token_mismatches"]
 
 
+@pytest.mark.slow
 def test_batch_over_banking77_killed_and_resumed(shared, package, real, reference, tmp_path):
     source, output = shared / "labelled/banking77-test.csv", tmp_path / "out.jsonl"
     questions = {"card": {"type": "noul", "instructions": "card?"}}

@@ -1,4 +1,4 @@
-"""`fev4b-vllm` with the fake engine in vLLM's place, or with FAULT set, the real one with that fault."""
+"""`fev4b-vllm` with the module that ENGINE names as its engine process: by default, the fake one."""
 
 import functools
 import os
@@ -7,6 +7,6 @@ import sys
 from fev4b_vllm import cli, decider
 
 if __name__ == "__main__":
-    module = "tests.support.faulty_host" if "FAULT" in os.environ else "tests.support.fake_engine"
+    module = os.environ.get("ENGINE", "tests.support.fake_engine")
     decider.EngineProcess = functools.partial(decider.EngineProcess, module=module)
     sys.exit(cli.main())

@@ -10,7 +10,7 @@ import math
 import os
 from pathlib import Path
 
-from fev4b_vllm.engine.host import main
+from fev4b_vllm.engine.child.host import main
 from fev4b_vllm.engine.protocol import EngineInfo
 from fev4b_vllm.watchdog import HEARTBEAT
 
@@ -26,13 +26,14 @@ def logits_of(prompt):
 class FakeEngine:
     def __init__(self, model, settings):
         self.model = model
+        self.max_prompt_tokens = settings.max_model_len or 16384
         self.speed = float(os.environ.get("FAKE_SPEED", 0))
         self.control = Path(os.environ["FAKE_CONTROL"]) if "FAKE_CONTROL" in os.environ else None
         self.device = asyncio.Lock()
 
     async def start(self):
         await self.wait_while_held()
-        return EngineInfo("fake", self.speed or 1e6, 16384)
+        return EngineInfo("fake", self.speed or 1e6, 16384, self.max_prompt_tokens)
 
     async def score(self, prompts, replica=None):
         scored = [logits_of(prompt) for prompt in prompts]

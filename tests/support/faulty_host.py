@@ -3,26 +3,33 @@
 import os
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
-from fev4b_vllm.engine import fev_model, host, lora
-from fev4b_vllm.engine.pooler import OptionPooler
-
-read = OptionPooler.forward
+from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.backbone.weights import Weights
+from fev4b_vllm.engine.child import host
+from fev4b_vllm.vllm_plugin.pooler import OptionPooler
 
 match os.environ["FAULT"]:
     case "attention":
-        fev_model.make_noncausal = lambda *_: None
+
+        def causal(self, *inputs):
+            inputs = (each.transpose(0, 1)[None] for each in inputs)
+            return scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+
+        PlainCore.attention = causal
     case "adapter":  # loaded, but not in the path that serves
-        lora.add_update = lambda output, *_: output
-    case "batch":  # as if attention ran across the boundaries between prompts
+        project = Weights._projection
+        Weights._projection = lambda self, base, lora_a, lora_b: project(self, base, lora_a, 0 * lora_b)
+    case "batch":  # the boundaries between prompts are lost
+        begin = PlainCore.__init__
 
-        def leak(self, hidden_states, pooling_metadata):
-            first = int(pooling_metadata.prompt_lens[0])
-            leaked = torch.cat([hidden_states[:first], hidden_states[first:] + 0.5 * hidden_states[first - 1]])
-            return read(self, leaked, pooling_metadata)
+        def as_one_prompt(self, positions, padding):
+            begin(self, torch.arange(len(positions), device=positions.device), padding)
 
-        OptionPooler.forward = leak
+        PlainCore.__init__ = as_one_prompt
     case "tell":  # no fault: it shows which prompts vLLM has really run
+        read = OptionPooler.forward
 
         def tell(self, hidden_states, pooling_metadata):
             print("ran", *pooling_metadata.prompt_lens.tolist(), sep=" ran ", end=" \n", flush=True)

@@ -86,6 +86,7 @@ def _load_as_a_user(endpoint, hub_id, revision):
 
     from fev4b_vllm.errors import StartupError
     from fev4b_vllm.model.locate import load_model
+    from fev4b_vllm.prompt import prompter_for
     from fev4b_vllm.settings import ModelSettings
 
     def fetch_without_xet(*, incomplete_path, displayed_filename, **_):
@@ -96,7 +97,7 @@ def _load_as_a_user(endpoint, hub_id, revision):
 
     file_download.xet_get = fetch_without_xet
     try:
-        model = load_model(ModelSettings.of(model=hub_id, revision=revision))
+        model = load_model(ModelSettings.of(model=hub_id, revision=revision), vet=prompter_for)
         print(model.name, model.fingerprint)
     except StartupError as error:
         print(error)

@@ -26,6 +26,10 @@ SMALL = {
     "linear_num_value_heads": 4,
     "vocab_size": 1024,
 }
+NARROW = SMALL | {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64}
+NARROW |= {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
+# Two layers, and two small DeltaNet heads: Triton's interpreter takes its time over each.
+TINY = NARROW | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
 FULL_WIDTH = {
     "hidden_size": 2560,
     "intermediate_size": 9216,
@@ -35,6 +39,8 @@ FULL_WIDTH = {
     "linear_num_value_heads": 32,
     "vocab_size": 248320,
 }
+WIDTH_27B = FULL_WIDTH | {"hidden_size": 5120, "intermediate_size": 17408}
+WIDTH_27B |= {"num_attention_heads": 24, "linear_num_value_heads": 48}
 
 WORDS = (  # noqa: SIM905
     "order late parcel refund invoice broken urgent tomorrow account password locked thanks angry card twice "
@@ -49,7 +55,6 @@ _CORPUS = (
 
 def text_config(shape, layers):
     return {
-        **shape,
         "model_type": "qwen3_5_text",
         "dtype": "bfloat16",
         "num_hidden_layers": layers,
@@ -72,14 +77,16 @@ def text_config(shape, layers):
             "rope_type": "default",
         },
         "tie_word_embeddings": True,
+        **shape,
     }
 
 
 def tensor_shapes(config):
     hidden, mlp = config["hidden_size"], config["intermediate_size"]
-    queries, keys = config["num_attention_heads"] * 256, config["num_key_value_heads"] * 256
+    head, value = config["head_dim"], config["linear_value_head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     heads = config["linear_num_value_heads"]
-    channels = (2 * config["linear_num_key_heads"] + heads) * 128
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * value
     common = {
         "input_layernorm.weight": [hidden],
         "post_attention_layernorm.weight": [hidden],
@@ -93,17 +100,17 @@ def tensor_shapes(config):
             "self_attn.k_proj.weight": [keys, hidden],
             "self_attn.v_proj.weight": [keys, hidden],
             "self_attn.o_proj.weight": [hidden, queries],
-            "self_attn.q_norm.weight": [256],
-            "self_attn.k_norm.weight": [256],
+            "self_attn.q_norm.weight": [head],
+            "self_attn.k_norm.weight": [head],
         },
         "linear_attention": {
             "linear_attn.in_proj_qkv.weight": [channels, hidden],
-            "linear_attn.in_proj_z.weight": [heads * 128, hidden],
+            "linear_attn.in_proj_z.weight": [heads * value, hidden],
             "linear_attn.in_proj_a.weight": [heads, hidden],
             "linear_attn.in_proj_b.weight": [heads, hidden],
-            "linear_attn.out_proj.weight": [hidden, heads * 128],
+            "linear_attn.out_proj.weight": [hidden, heads * value],
             "linear_attn.conv1d.weight": [channels, 1, 4],
-            "linear_attn.norm.weight": [128],
+            "linear_attn.norm.weight": [value],
             "linear_attn.A_log": [heads],
             "linear_attn.dt_bias": [heads],
         },
@@ -115,7 +122,7 @@ def tensor_shapes(config):
 
 
 def _random_weight(name, shape, generator):
-    noise = torch.randn(shape, generator=generator, dtype=torch.bfloat16)
+    noise = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=generator.device)
     if name.endswith("linear_attn.norm.weight"):
         return 1 + 0.1 * noise
     if name.endswith("dt_bias"):
@@ -156,14 +163,15 @@ def sha256(path):
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def build_package(root, shape=SMALL, layers=4, tokenizer=None, seed=0):
+def build_package(root, shape=SMALL, layers=4, tokenizer=None, seed=0, device="cpu"):
     generator = torch.Generator().manual_seed(seed)
     checkpoint = root / "checkpoint"
     checkpoint.mkdir(parents=True)
     config = text_config(shape, layers)
     shapes = tensor_shapes(config)
 
-    weights = {f"language_model.{name}": _random_weight(name, size, generator) for name, size in shapes.items()}
+    drawing = generator if device == "cpu" else torch.Generator(device).manual_seed(seed)  # a GPU draws far faster
+    weights = {f"language_model.{name}": _random_weight(name, size, drawing).cpu() for name, size in shapes.items()}
     weights["visual.patch_embed.proj.bias"] = torch.zeros(8, dtype=torch.bfloat16)
     weight_map = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(weights)}
     for shard in set(weight_map.values()):
@@ -222,10 +230,20 @@ def _write_adapter(folder, shapes, generator):
     )
 
 
+def _listing(manifest):
+    root = manifest.parent
+    paths = sorted(path for path in root.rglob("*") if path.is_file() and path != manifest)
+    return {str(path.relative_to(root)): {"bytes": path.stat().st_size, "sha256": sha256(path)} for path in paths}
+
+
 def write_manifest(root, version="0.2.1"):
-    paths = sorted(path for path in root.rglob("*") if path.is_file() and path != root / "manifest.json")
-    files = {str(path.relative_to(root)): {"bytes": path.stat().st_size, "sha256": sha256(path)} for path in paths}
-    write_json(root / "manifest.json", {"model": "Fev-4B", "version": version, "files": files})
+    path = root / "manifest.json"
+    write_json(path, {"model": "Fev-4B", "version": version, "files": _listing(path)})
+
+
+def write_release_manifest(checkpoint):
+    path = checkpoint / "release-manifest.json"
+    write_json(path, {"repo_id": "org/flash", "files": _listing(path)})
 
 
 def build_overlay(package, folder, temperature=0.9, seed=1):

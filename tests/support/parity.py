@@ -5,7 +5,8 @@ import statistics
 
 from tests.support.package import WORDS
 
-MEAN_LIMIT, MAX_LIMIT = 0.02, 0.08
+MEAN_LIMIT, MAX_LIMIT = 0.02, 0.08  # in BF16
+FP32_LIMIT = 1e-4
 
 
 def random_requests(count, seed=0):
@@ -46,17 +47,17 @@ def probabilities(response):
     ]
 
 
-def distances(responses, expected):
-    """(mean, max) over all questions."""
+def distances(found, expected):
+    """(mean, max) over all questions. Both hold, for each request, a list of probabilities for each question."""
     each = [
         sum(abs(p - q) for p, q in zip(served, wanted, strict=True)) / 2
-        for response, questions in zip(responses, expected, strict=True)
-        for served, wanted in zip(probabilities(response), questions, strict=True)
+        for questions in zip(found, expected, strict=True)
+        for served, wanted in zip(*questions, strict=True)
     ]
     return statistics.fmean(each), max(each)
 
 
-def assert_parity(responses, expected):
-    mean, worst = distances(responses, expected)
-    print(f"total variation: mean {mean:.4f}, max {worst:.4f}")
-    assert mean <= MEAN_LIMIT and worst <= MAX_LIMIT, f"parity fails: mean {mean:.4f}, max {worst:.4f}"
+def assert_parity(responses, expected, limit=MAX_LIMIT):
+    mean, worst = distances(map(probabilities, responses), expected)
+    print(f"total variation: mean {mean:.2g}, max {worst:.2g}")
+    assert mean <= MEAN_LIMIT and worst <= limit, f"parity fails: mean {mean:.2g}, max {worst:.2g}"

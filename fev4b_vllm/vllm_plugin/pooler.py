@@ -9,6 +9,8 @@ from vllm.tasks import PoolingTask
 from vllm.utils.torch_utils import PIN_MEMORY
 from vllm.v1.pool.metadata import PoolingMetadata
 
+from fev4b_vllm.backbone.layout import most_prompts
+
 TASK: PoolingTask = "token_classify"
 
 _PROFILING_READS = {"positions": [0], "rows": [[0]]}  # vLLM's dummy runs carry none
@@ -49,3 +51,13 @@ class OptionPooler(Pooler):
             [len(positions), len(option_reads), len(option_rows)]
         )
         return list(self._readout(hidden_states[at])[read, row].float().split(sizes))
+
+
+class SlottedPooler(OptionPooler):
+    """For our backbone, whose steps have a fixed number of slots for prompts."""
+
+    def forward(self, hidden_states: torch.Tensor, pooling_metadata: PoolingMetadata) -> list[torch.Tensor]:
+        prompts = sum(bool(params.extra_kwargs) for params in pooling_metadata.pooling_params)
+        if prompts > most_prompts(len(hidden_states)):
+            raise RuntimeError("A step holds more prompts than it has slots, which would mix their answers")
+        return super().forward(hidden_states, pooling_metadata)

@@ -2,20 +2,23 @@
 
 import functools
 import importlib
+import logging
+from collections.abc import Iterable
 
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS, _resolve_module_name
 
-from fev4b_vllm.engine.pooler import OptionPooler
+from fev4b_vllm.vllm_plugin.pooler import OptionPooler
+from fev4b_vllm.vllm_plugin.unloaded import mark, unloaded
+from fev4b_vllm.vllm_plugin.widened import keep_matrices_in_bf16
 
-
-def is_supported(architecture: str) -> bool:
-    return architecture in _TEXT_GENERATION_MODELS
+logger = logging.getLogger(__name__)
 
 
 @functools.cache
 def __getattr__(architecture: str) -> type:
-    if not is_supported(architecture):
+    if architecture not in _TEXT_GENERATION_MODELS:
         raise AttributeError(architecture)
     module, name = _TEXT_GENERATION_MODELS[architecture]
     base = getattr(importlib.import_module(_resolve_module_name(module)), name)
@@ -27,6 +30,14 @@ def __getattr__(architecture: str) -> type:
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             # Bare rows of the LM head would miss the bias, scale or soft cap that some architectures apply.
             self.pooler = OptionPooler(self.compute_logits)
+            if vllm_config.additional_config["fev4b"]["widened"]:
+                keep_matrices_in_bf16(self)
+
+        def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+            logger.info("Loading the weights")
+            marked = mark(self)
+            # The engine process asks for these. An exception here would reach it without its message.
+            self.unloaded = unloaded(self, marked, super().load_weights(weights))
 
     ChatModel.__name__ = ChatModel.__qualname__ = architecture
     return ChatModel

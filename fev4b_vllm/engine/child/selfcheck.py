@@ -3,15 +3,13 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from fev4b_vllm.answers import softmax
-from fev4b_vllm.engine.probes import Probes
+from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.protocol import Logits, Prompt
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.description import Model
-from fev4b_vllm.schema import MAX_OPTIONS
 
 # Two probes need a change to show. Both keep the batch's shape, so with their fault the logits stay as in a repeat.
 MIN_LOGIT_CHANGE = 0.01
@@ -28,21 +26,21 @@ class CheckedEngine(Protocol):
     async def scale_adapter(self, factor: float) -> None: ...
 
 
-async def self_check(engine: CheckedEngine, probes: Probes, model: Model, long_tokens: int, replica: int) -> None:
+async def self_check(engine: CheckedEngine, samples: Samples, model: Model, long_tokens: int, replica: int) -> None:
     async def score(prompt: Prompt) -> Logits:
         return (await engine.score_in_one_step([prompt], replica))[0]
 
-    for subject in (probes.subject(), probes.subject(long_tokens)):
+    for subject in (samples.subject(), samples.subject(long_tokens)):
         size = len(subject.token_ids)
-        if model.readout:  # the whole readout shows more than three options do
-            subject = replace(subject, rows=[list(range(MAX_OPTIONS))] * len(subject.rows))
+        if model.readout:
+            subject = with_whole_readout(subject)
         alone = await score(subject)
         if not all(math.isfinite(logit) for logits in alone for logit in logits):
             raise _failed("finite", size, "the model returns NaN or infinity")
 
         if model.readout:
             needed = max(MIN_LOGIT_CHANGE, 2 * _change(alone[0], (await score(subject))[0]))
-            if _change(alone[0], (await score(probes.with_other_ending(subject)))[0]) <= needed:
+            if _change(alone[0], (await score(samples.with_other_ending(subject)))[0]) <= needed:
                 raise _failed("attention", size, "text after a marker doesn't reach it, so attention runs causally")
             if model.adapter:
                 await engine.scale_adapter(ADAPTER_GAIN)
@@ -52,10 +50,10 @@ async def self_check(engine: CheckedEngine, probes: Probes, model: Model, long_t
                     raise _failed("adapter", size, "the adapter has no effect on the answers")
 
         # This also proves that the adapter is back as it was.
-        batched = (await engine.score_in_one_step([probes.neighbour(), subject, probes.neighbour()], replica))[1]
+        batched = (await engine.score_in_one_step([samples.neighbour(), subject, samples.neighbour()], replica))[1]
         shifts = [
             _change(softmax(before[: len(rows)], model.temperature), softmax(after[: len(rows)], model.temperature))
-            for before, after, rows in zip(alone, batched, probes.subject().rows, strict=True)
+            for before, after, rows in zip(alone, batched, samples.subject().rows, strict=True)
         ]
         if not (statistics.fmean(shifts) <= MEAN_BATCH_NOISE and max(shifts) <= MAX_BATCH_NOISE):
             raise _failed("batch", size, f"a neighbour in the batch moves a probability by {max(shifts):.2f}")
@@ -67,6 +65,5 @@ def _change(before: Sequence[float], after: Sequence[float]) -> float:
 
 def _failed(probe: str, size: int, finding: str) -> StartupError:
     return StartupError(
-        f"Self-check '{probe}' failed at {size} tokens: {finding}. Answers would be wrong, so nothing is served. "
-        "Check that vLLM is 0.32.0, then try --enforce-eager."
+        f"Self-check '{probe}' failed at {size} tokens: {finding}. Answers would be wrong. Please report this message."
     )

@@ -1,11 +1,11 @@
-"""Prompts for the self-check and the warm-up."""
+"""Prompts for the checks and the warm-up."""
 
 import itertools
 from dataclasses import replace
 
 from fev4b_vllm.engine.protocol import Prompt
 from fev4b_vllm.prompt.text import Prompter
-from fev4b_vllm.schema import Choice, Noul, Question, Score
+from fev4b_vllm.schema import MAX_OPTIONS, Choice, Noul, Question, Score
 
 # The subject leaves open what the neighbour states, so a leak between them has something to change.
 _SUBJECT = "I wrote to you last week. "
@@ -17,15 +17,15 @@ _QUESTIONS: list[Question] = [
 ]
 
 
-class Probes:
+class Samples:
     def __init__(self, prompter: Prompter) -> None:
         self._prompter = prompter
 
     def subject(self, max_tokens: int = 0) -> Prompt:
         return self._fill(_SUBJECT, max_tokens)
 
-    def neighbour(self) -> Prompt:
-        return self._fill(_NEIGHBOUR, 0)
+    def neighbour(self, max_tokens: int = 0) -> Prompt:
+        return self._fill(_NEIGHBOUR, max_tokens)
 
     def with_other_ending(self, prompt: Prompt) -> Prompt:
         """As long as `prompt`, and equal to it up to its first read position only."""
@@ -38,3 +38,8 @@ class Probes:
         twice, thrice = (len(self._prompter.compile(sentence * n, _QUESTIONS).token_ids) for n in (2, 3))
         repeats = max(1, 2 + (max_tokens - twice) // (thrice - twice))
         return self._prompter.compile(sentence * repeats, _QUESTIONS)
+
+
+def with_whole_readout(prompt: Prompt) -> Prompt:
+    """For a decision model. All its rows show more than a question's few options do."""
+    return replace(prompt, rows=[list(range(MAX_OPTIONS))] * len(prompt.rows))

@@ -1,15 +1,40 @@
 """Messages between the front end and its engine process, over a socket pair that only the two hold."""
 
 import asyncio
-import logging
 import pickle
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from fev4b_vllm.engine.protocol import Engine, Prompt
-from fev4b_vllm.logs import log_failure
+from fev4b_vllm.engine.protocol import Logits, Prompt
+from fev4b_vllm.model.description import Model
+from fev4b_vllm.settings import EngineSettings
 
-logger = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Start:
+    """Answered with an `EngineInfo`, or with the `StartupError` that stopped the engine."""
+
+    model: Model
+    settings: EngineSettings
+
+
+@dataclass(frozen=True)
+class Score:
+    call: int
+    prompts: Sequence[Prompt]
+    replica: int | None
+
+
+@dataclass(frozen=True)
+class Cancel:
+    call: int
+
+
+@dataclass(frozen=True)
+class Scored:
+    call: int
+    logits: list[Logits] | None  # None if the engine failed
 
 
 class Channel:
@@ -33,24 +58,3 @@ class Channel:
 
     def close(self) -> None:
         self._writer.close()
-
-
-async def answer_calls(engine: Engine, channel: Channel) -> None:
-    """(id, prompts, replica) is answered with (id, logits or None). (id, None, None) cancels."""
-    running: dict[int, asyncio.Task[None]] = {}
-
-    async def score(call: int, prompts: Sequence[Prompt], replica: int | None) -> None:
-        try:
-            channel.send((call, await engine.score(prompts, replica)))
-        except Exception as error:
-            log_failure(logger, error)
-            channel.send((call, None))
-        finally:
-            running.pop(call, None)
-
-    while message := await channel.receive():
-        call, prompts, replica = message
-        if prompts is not None:
-            running[call] = asyncio.create_task(score(call, prompts, replica))
-        elif task := running.pop(call, None):
-            task.cancel()

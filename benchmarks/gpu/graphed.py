@@ -1,0 +1,65 @@
+"""The shipped backbone in CUDA graphs, without vLLM: padded to buckets and replayed as vLLM does it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fev4b_vllm.backbone.fast import FastCore
+from fev4b_vllm.backbone.model import Backbone
+from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.engine.protocol import Logits, Prompt
+
+
+class GraphedBackbone:
+    @torch.inference_mode()
+    def __init__(self, backbone: Backbone, readout: Tensor, buckets: Sequence[int], step_tokens: int) -> None:
+        self.backbone, self._readout = backbone, readout.float()
+        self._ids = torch.zeros(step_tokens, dtype=torch.int32, device=readout.device)
+        self._positions = torch.zeros_like(self._ids, dtype=torch.int64)
+        self._padding = torch.ones_like(self._ids, dtype=torch.bool)
+        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        pool = torch.cuda.graph_pool_handle()
+        for bucket in sorted(buckets, reverse=True):  # the smaller ones reuse the memory of the first
+            self._forward(bucket)  # compiles and tunes, which a capture forbids
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool):
+                self.graphs[bucket] = graph, self._forward(bucket)
+
+    @torch.inference_mode()
+    def score(self, prompts: Sequence[Prompt]) -> list[Logits]:
+        """From token ids on the host to logits on the host. The padding keeps what earlier steps left in it."""
+        ids, positions, reads = [], [], []
+        for prompt in prompts:
+            reads += [len(ids) + position for position in prompt.positions]
+            ids += prompt.token_ids
+            positions += range(len(prompt.token_ids))
+        tokens = len(ids)
+        self._ids[:tokens] = torch.tensor(ids)
+        self._positions[:tokens] = torch.tensor(positions)
+        self._padding[:tokens], self._padding[tokens:] = False, True
+        at = torch.tensor(reads, device=self._ids.device)
+
+        if bucket := min((size for size in self.graphs if size >= tokens), default=None):
+            graph, hidden = self.graphs[bucket]
+            graph.replay()
+        else:
+            hidden = self._forward(tokens)
+        logits = iter((hidden[at].float() @ self._readout.T).tolist())
+        return [[_options(next(logits), rows) for rows in prompt.rows] for prompt in prompts]
+
+    async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
+        return self.score(prompts)
+
+    async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
+        with torch.inference_mode():
+            hidden = self.backbone.run_alone(prompt.token_ids, FastCore if fast else PlainCore)
+            logits: Logits = (hidden[prompt.positions].float() @ self._readout.T).tolist()
+        return logits
+
+    def _forward(self, tokens: int) -> Tensor:
+        return self.backbone(self._ids[:tokens], self._positions[:tokens], self._padding[:tokens], FastCore)
+
+
+def _options(logits: list[float], rows: list[int]) -> list[float]:
+    return [logits[row] for row in rows]

@@ -1,0 +1,32 @@
+"""Where the prompts of a step begin, in tensors whose shapes depend on the step's token count alone."""
+
+import torch
+from torch import Tensor
+
+# The token counts that steps are padded to, with a CUDA graph for each. Past the last, a step's arithmetic
+# outlasts its kernel launches, and padding would only cost.
+BUCKETS = [*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2048, 128), *range(2048, 4097, 256)]
+
+SHORTEST_PROMPT = 32  # the template alone is longer
+
+
+def most_prompts(tokens: int) -> int:
+    """How many prompts a step has room for. Each slot costs kernel time even when empty, so they are few."""
+    return tokens // SHORTEST_PROMPT + 1  # the one is the watchdog's, which is shorter
+
+
+def sequence_starts(positions: Tensor, padding: Tensor) -> Tensor:
+    """True at the first token of each prompt, and of the padding, which is one more sequence.
+
+    The padding's positions are left over from earlier steps. Trusted, they would join it to the last prompt.
+    """
+    follows_padding = torch.cat([padding.new_zeros(1), padding[:-1]])
+    return torch.where(padding, ~follows_padding, positions == 0)
+
+
+def boundaries(positions: Tensor, padding: Tensor) -> Tensor:
+    """Sequence i is tokens [b[i], b[i + 1]). Unused slots are empty sequences at the end."""
+    slots = most_prompts(len(positions)) + 1
+    # vLLM's dummy runs have more starts than that. The pooler refuses a real step that has.
+    sequence = (sequence_starts(positions, padding).cumsum(0) - 1).clamp(0, slots - 1)
+    return torch.searchsorted(sequence, torch.arange(slots + 1, device=sequence.device), out_int32=True)

@@ -1,0 +1,90 @@
+"""The plain core: torch alone, on any device, a piece at a time. It serves CPUs, and judges the fast core."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from fev4b_vllm.backbone.core import Result
+from fev4b_vllm.backbone.layout import sequence_starts
+
+# In tokens. They bound the memory that temporaries take, whatever the step's length.
+SLAB = 512
+QUERY_BLOCK = 256
+_CPU_CHUNK, _GPU_CHUNK = 16, 64  # short ones take less arithmetic, and long ones fewer launches
+
+# cuDNN is left out, because it builds a kernel for each new length.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class PlainCore:
+    def __init__(self, positions: Tensor, padding: Tensor) -> None:
+        self.positions = positions
+        starts = sequence_starts(positions, padding).nonzero().flatten().tolist()
+        self._sequences = [slice(start, end) for start, end in itertools.pairwise([*starts, len(positions)])]
+
+    def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
+        tokens = len(self.positions)
+        if tokens <= SLAB:
+            return function(*inputs)
+        outputs: list[Tensor] = []
+        for slab in _pieces(slice(0, tokens), SLAB):
+            overlap = min(looks_back, slab.start)
+            result = function(*(each[slab.start - overlap : slab.stop] for each in inputs))
+            parts = result if isinstance(result, tuple) else (result,)
+            outputs = outputs or [part.new_empty(tokens, *part.shape[1:]) for part in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[slab] = part[overlap:]
+        return cast(Result, tuple(outputs) if isinstance(result, tuple) else outputs[0])
+
+    def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        output = torch.empty_like(value)
+        for sequence in self._sequences:
+            state = value.new_zeros(value.shape[1], key.shape[2], value.shape[2], dtype=torch.float32)
+            for chunk in _pieces(sequence, _CPU_CHUNK if value.is_cpu else _GPU_CHUNK):
+                inputs = (query[chunk], key[chunk], value[chunk], log_decay[chunk, :, None], beta[chunk, :, None])
+                output[chunk] = _delta_chunk(state, *(each.transpose(0, 1).float() for each in inputs)).transpose(0, 1)
+        return output
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        kv_heads = key.shape[1]
+        output = torch.empty_like(query)
+        with sdpa_kernel(_ATTENTION_BACKENDS):
+            for sequence in self._sequences:
+                keys, values = (each[sequence].transpose(0, 1).contiguous()[None] for each in (key, value))
+                for block in _pieces(sequence, QUERY_BLOCK):
+                    # Without a mask, the query heads that share a KV head are just more queries.
+                    grouped = query[block].unflatten(1, (kv_heads, -1)).transpose(0, 1)
+                    attended = scaled_dot_product_attention(grouped.flatten(1, 2)[None], keys, values)
+                    output[block] = attended.reshape(grouped.shape).transpose(0, 1).flatten(1, 2)
+        return output
+
+
+def _pieces(whole: slice, size: int) -> list[slice]:
+    return [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]
+
+
+def _delta_chunk(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    """The recurrence over a chunk, all at once. Tensors are [head, token, size]. It advances `state` in place."""
+    both = torch.cat([query * query.shape[-1] ** -0.5, key], dim=1)
+    group = len(value) // len(key)  # value heads to a key head
+    query_key, key_key = (both @ key.mT).repeat_interleave(group, 0).chunk(2, dim=1)
+    query_state, key_state = (both.repeat_interleave(group, 0) @ state).chunk(2, dim=1)
+
+    elapsed = log_decay.cumsum(1)
+    from_start, to_end = elapsed.exp(), (elapsed[:, -1:] - elapsed).exp()
+    between = (elapsed - elapsed.mT).tril_().exp_().tril_()  # [i, j]: what is left at token i of token j's write
+
+    # A token writes what the state gets wrong about its value, which depends on the earlier tokens' writes.
+    surprise = torch.addcmul(value, from_start, key_state, value=-1)
+    diagonal = torch.diag_embed(beta[..., 0])
+    writes = (
+        torch.linalg.solve_triangular(beta * between * key_key, diagonal, upper=False, unitriangular=True) @ surprise
+    )
+
+    state.mul_(from_start[:, -1:]).baddbmm_(key.repeat_interleave(group, 0).mul_(to_end).mT, writes)
+    return (from_start * query_state).baddbmm_(between * query_key, writes)

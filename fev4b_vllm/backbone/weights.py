@@ -1,0 +1,111 @@
+"""Hands each module its tensors: checked against the config, cut to this rank's share, and on the device."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fev4b_vllm.backbone.projection import FoldedProjection, WidenedProjection
+
+Stored = TypeVar("Stored")
+
+_TEXT = "language_model."
+
+
+class WeightsError(ValueError):
+    """The tensors aren't those that the config describes."""
+
+
+def text_tensors(checkpoint: Iterable[tuple[str, Stored]]) -> dict[str, Stored]:
+    """The text backbone's entries under their bare names. The vision tower's are left out."""
+    return {name.removeprefix(_TEXT): each for name, each in checkpoint if name.startswith(_TEXT)}
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A run of a tensor's rows or columns, which tensor parallelism may cut only between heads."""
+
+    count: int
+    size: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.count * self.size
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`tensors` holds the text backbone's and the adapter's, under names such as `layers.0.mlp.up_proj.weight`."""
+
+    tensors: Mapping[str, Tensor]
+    lora_scale: float
+    device: torch.device
+    dtype: torch.dtype  # of the arithmetic. Matrices are stored in BF16 either way.
+    rank: int = 0
+    ranks: int = 1
+    prefix: str = ""
+    taken: set[str] = field(default_factory=set)
+
+    def under(self, name: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def whole(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        name = self.prefix + name
+        if name not in self.tensors:
+            raise WeightsError(f"lacks the tensor {name}")
+        if self.tensors[name].shape != shape:
+            raise WeightsError(f"holds {name} as {tuple(self.tensors[name].shape)}, where its config needs {shape}")
+        self.taken.add(name)
+        return self.tensors[name].to(self.device, dtype, copy=True)  # a copy, so that the file is let go
+
+    def rows(self, name: str, runs: list[Heads], *rest: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """This rank's rows of each run."""
+        widths = [run.width for run in runs]
+        parts = self.whole(name, sum(widths), *rest, dtype=dtype).split(widths)
+        return torch.cat([part[self._share(run)] for part, run in zip(parts, runs, strict=True)])
+
+    def local_width(self, run: Heads) -> int:
+        return max(1, run.count // self.ranks) * run.size
+
+    def fan_out(self, inputs: int, **outputs: list[Heads]) -> nn.Module:
+        """The named linear layers as one, with this rank's share of each one's outputs, side by side."""
+        bases, lora_as, lora_bs = [], [], []
+        for name, runs in outputs.items():
+            bases.append(self.rows(f"{name}.weight", runs, inputs, dtype=torch.bfloat16))
+            if lora_rank := self._lora_rank(name):
+                lora_as.append(self.whole(f"{name}.lora_A.weight", lora_rank, inputs))
+                lora_bs.append(self.rows(f"{name}.lora_B.weight", runs, lora_rank))
+            else:
+                lora_as.append(self._empty(0, inputs))
+                lora_bs.append(self._empty(len(bases[-1]), 0))
+        return self._projection(torch.cat(bases), torch.cat(lora_as), torch.block_diag(*lora_bs))
+
+    def fan_in(self, name: str, inputs: Heads, outputs: int) -> nn.Module:
+        """A linear layer on this rank's share of the inputs. The ranks' results add up to the whole."""
+        share = self._share(inputs)
+        base = self.whole(f"{name}.weight", outputs, inputs.width, dtype=torch.bfloat16)
+        lora_a, lora_b = self._empty(0, inputs.width), self._empty(outputs, 0)
+        if lora_rank := self._lora_rank(name):
+            lora_a = self.whole(f"{name}.lora_A.weight", lora_rank, inputs.width)
+            lora_b = self.whole(f"{name}.lora_B.weight", outputs, lora_rank)
+        return self._projection(base[:, share].contiguous(), lora_a[:, share].contiguous(), lora_b)
+
+    def require_all_taken(self) -> None:
+        if unused := self.tensors.keys() - self.taken:
+            raise WeightsError(f"holds the tensor {min(unused)}, which its config has no place for")
+
+    def _share(self, run: Heads) -> slice:
+        first = self.rank * run.count // self.ranks  # with more ranks than heads, neighbours get the same one
+        return slice(first * run.size, first * run.size + self.local_width(run))
+
+    def _lora_rank(self, name: str) -> int:
+        return len(self.tensors.get(f"{self.prefix}{name}.lora_A.weight", ()))
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def _projection(self, base: Tensor, lora_a: Tensor, lora_b: Tensor) -> nn.Module:
+        kind = WidenedProjection if self.dtype == torch.float32 else FoldedProjection
+        return kind(base, lora_a, lora_b * self.lora_scale)

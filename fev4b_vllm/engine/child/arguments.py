@@ -1,0 +1,46 @@
+"""vLLM's engine arguments for prefill-only work."""
+
+from vllm.config import CompilationConfig, KernelConfig, PassConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from fev4b_vllm.backbone.layout import BUCKETS
+from fev4b_vllm.engine.child.hardware import Device
+from fev4b_vllm.engine.child.kinds import Kind
+from fev4b_vllm.engine.child.memory import Lengths
+from fev4b_vllm.model.description import Model
+from fev4b_vllm.settings import EngineSettings
+
+
+def engine_arguments(
+    model: Model, kind: Kind, lengths: Lengths, settings: EngineSettings, device: Device
+) -> AsyncEngineArgs:
+    # vLLM's own sizes suit decoding, and end at twice --max-num-seqs.
+    graph_sizes = [size for size in BUCKETS if size <= lengths.step] if device.is_gpu and not kind.eager else None
+    return AsyncEngineArgs(
+        model=str(model.weights_dir),
+        config_format="hf",
+        load_format="safetensors",
+        skip_tokenizer_init=True,
+        runner="pooling",
+        convert="none",
+        dtype=kind.dtype,
+        max_model_len=lengths.prompt,
+        max_num_batched_tokens=lengths.step,
+        max_num_seqs=settings.max_num_seqs,
+        enable_chunked_prefill=False,
+        enable_prefix_caching=False,
+        gpu_memory_utilization=0.01,  # with the cache's size given, this only sets how much must be free at start
+        tensor_parallel_size=settings.tensor_parallel_size,
+        data_parallel_size=settings.data_parallel_size,
+        distributed_executor_backend=settings.distributed_executor_backend,
+        worker_extension_cls="fev4b_vllm.vllm_plugin.worker.Checks",
+        enforce_eager=kind.eager,
+        cudagraph_capture_sizes=graph_sizes,
+        # The JIT warm-up spends minutes on samplers that we never call. FlashInfer's autotuning and its fused
+        # all-reduce download and compile kernels at start-up.
+        kernel_config=KernelConfig(enable_jit_warmup=False, enable_flashinfer_autotune=False),
+        compilation_config=CompilationConfig(pass_config=PassConfig(fuse_allreduce_rms=False)),
+        disable_log_stats=True,
+        use_tqdm_on_load=False,
+        **kind.arguments(lengths.step),
+    )

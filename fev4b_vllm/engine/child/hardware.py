@@ -1,0 +1,100 @@
+"""The devices that the engine will run on."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from fev4b_vllm.errors import StartupError
+from fev4b_vllm.settings import EngineSettings
+
+_TURING, _AMPERE = (7, 5), (8, 0)
+
+
+@dataclass(frozen=True)
+class Device:
+    """What one worker has. Of several unlike GPUs, the least of each."""
+
+    name: str
+    free_bytes: int
+    capability: tuple[int, int] | None = None  # None for a CPU
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
+    @property
+    def has_bf16(self) -> bool:
+        if self.capability:
+            return self.capability >= _AMPERE
+        features = torch.cpu.get_capabilities()
+        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def workers(settings: EngineSettings) -> int:
+    return settings.tensor_parallel_size * settings.data_parallel_size
+
+
+def find_gpu(settings: EngineSettings) -> Device:
+    # In a process of its own: asking opens a CUDA context, which holds GPU memory until its process ends.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return choose_gpu(process.submit(_visible_gpus, workers(settings)).result(), settings)
+
+
+def _visible_gpus(most: int) -> list[Device]:
+    return [
+        Device(
+            torch.cuda.get_device_name(index),
+            torch.cuda.mem_get_info(index)[0],
+            torch.cuda.get_device_capability(index),
+        )
+        for index in range(min(most, torch.cuda.device_count()))
+    ]
+
+
+def choose_gpu(gpus: list[Device], settings: EngineSettings) -> Device:
+    if not gpus:
+        raise StartupError(
+            "vLLM's CUDA build finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or install the `cpu` extra."
+        )
+    if len(gpus) < workers(settings) and settings.distributed_executor_backend != "ray":
+        raise StartupError(
+            f"--tensor-parallel-size times --data-parallel-size is {workers(settings)}, and the visible GPUs are "
+            f"{len(gpus)}. Lower them, or check CUDA_VISIBLE_DEVICES."
+        )
+    oldest = min(gpus, key=lambda gpu: gpu.capability or ())
+    if oldest.capability and oldest.capability < _TURING:
+        raise StartupError(f"vLLM doesn't run on the {oldest.name}. Use a GPU from Ampere on, or the `cpu` extra.")
+    if not oldest.has_bf16 and settings.dtype in ("auto", "bfloat16"):
+        raise StartupError(
+            f"The {oldest.name} is older than Ampere, so it has no BF16. Use a newer GPU (A10, L4, RTX 30 series "
+            "or later), or pass --dtype float32, which is many times slower."
+        )
+    return replace(oldest, free_bytes=min(gpu.free_bytes for gpu in gpus))
+
+
+def find_cpu(settings: EngineSettings) -> Device:
+    from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
+
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    return Device("CPU", min(free, get_cgroup_memory_limit() or free) // workers(settings))
+
+
+def share_the_cpu(settings: EngineSettings) -> None:
+    """Defaults for the workers that vLLM is about to start, on a computer that has other work too."""
+    from vllm.utils.torch_utils import available_cpu_count
+
+    cores = min(torch.get_num_threads(), available_cpu_count())  # the second knows a container's quota
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, cores // workers(settings))),
+        # A thread that is pinned, or spins while it waits, keeps the core from the thread that it waits for.
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "GOMP_SPINCOUNT": "1000",
+        # Keep a step's temporaries for the next, which would otherwise pay a page fault for every 4 KiB.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    }
+    os.environ.update(defaults | os.environ)

@@ -1,0 +1,53 @@
+"""How long a prompt fits into the free memory."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fev4b_vllm.engine.child.hardware import Device
+from fev4b_vllm.errors import StartupError
+from fev4b_vllm.settings import MAX_PROMPT_TOKENS, MIN_STEP_TOKENS, EngineSettings
+
+logger = logging.getLogger(__name__)
+
+GIB = 1 << 30
+
+# What a worker takes besides tensors: on a GPU, loaded kernels, workspaces and graphs; on a CPU, Python and torch.
+RESERVE_BYTES = GIB
+
+
+@dataclass(frozen=True)
+class Lengths:
+    prompt: int
+    step: int
+
+
+def fit_lengths(
+    tensor_bytes: Callable[[int], int], device: Device, max_positions: float, settings: EngineSettings
+) -> Lengths:
+    """`tensor_bytes(n)` is what one worker needs for steps of n tokens. Only a default is ever lowered."""
+
+    def needed(step: int) -> int:
+        return tensor_bytes(step) + RESERVE_BYTES
+
+    prompt = settings.max_model_len or int(min(MAX_PROMPT_TOKENS, max_positions))
+    step = settings.max_num_batched_tokens or max(prompt, MIN_STEP_TOKENS)
+    if step < prompt:
+        raise StartupError(f"--max-num-batched-tokens must hold a whole prompt: at least {prompt}.")
+    if needed(step) <= device.free_bytes:
+        return Lengths(prompt, step)
+
+    free = f"the {device.name} has {device.free_bytes / GIB:.1f} GiB free"
+    fitting = [each for each in range(MIN_STEP_TOKENS, step, 1024) if needed(each) <= device.free_bytes]
+    if not fitting:
+        remedy = "use a larger GPU, or several with --tensor-parallel-size" if device.is_gpu else "use a smaller model"
+        raise StartupError(
+            f"Too little memory: this model needs at least {needed(MIN_STEP_TOKENS) / GIB:.1f} GiB, and {free}. "
+            f"End other programs, or {remedy}."
+        )
+    shortage = f"{step} tokens need {needed(step) / GIB:.1f} GiB, and {free}"
+    if settings.max_model_len or settings.max_num_batched_tokens:
+        flag = "--max-num-batched-tokens" if settings.max_num_batched_tokens else "--max-model-len"
+        raise StartupError(f"Too little memory: {shortage}. Lower {flag} to {fitting[-1]}.")
+    logger.warning("Prompts are limited to %d tokens: %s", fitting[-1], shortage)
+    return Lengths(fitting[-1], fitting[-1])

@@ -1,0 +1,125 @@
+"""Holds the fast core against the plain one, on the user's GPU and weights, in each way that a step can run."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
+from fev4b_vllm.engine.protocol import Logits, Prompt
+from fev4b_vllm.errors import FastPathFailed
+
+# Both limits are shares of the spread of the logits, over the whole readout.
+CORES_MAY_DIFFER = 0.1  # they round differently, which comes to about 0.02 over 32 random layers
+REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only what lies around them changed
+
+_PADDING = 3  # tokens left free in each bucket
+
+
+class ProvenEngine(Protocol):
+    async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
+        """As a caller's prompts are: padded and replayed if they fit a bucket."""
+
+    async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
+        """By one call of the backbone: no scheduler, padding or graph."""
+
+
+@dataclass
+class Proof:
+    """`subject` and `other` are unlike prompts of the greatest length. Shorter ones are cut from their ends."""
+
+    engine: ProvenEngine
+    subject: Prompt
+    other: Prompt
+    buckets: Sequence[int]
+    step_tokens: int
+    replica: int = 0
+
+    async def run(self) -> float:
+        """Returns the largest difference between the cores. Raises `FastPathFailed` at the first that is too large."""
+        differences = [await self._not_replayed()]
+        await self._padding_after_longer_steps()
+        await self._changed_neighbours()
+        for bucket in sorted(self.buckets, reverse=True):  # so that each is padded with what a longer step left
+            if bucket - _PADDING >= SHORTEST_PROMPT:
+                differences.append(await self._against_plain("replayed", self._filling(bucket - _PADDING)))
+        longest = [self.subject] * math.ceil((max(self.buckets) + 1) / len(self.subject.token_ids))
+        if _tokens(longest) <= self.step_tokens:
+            differences.append(await self._against_plain("above the largest bucket", longest))
+        return max(differences)
+
+    async def _not_replayed(self) -> float:
+        prompt = _end_of(self.subject, 200)
+        plain, fast = [await self.engine.score_directly(prompt, fast) for fast in (False, True)]
+        return _require("not replayed", [prompt], difference(plain, fast), CORES_MAY_DIFFER)
+
+    async def _against_plain(self, check: str, prompts: list[Prompt]) -> float:
+        differences = []
+        for prompt, fast in zip(prompts, await self._step(prompts), strict=True):
+            plain = await self.engine.score_directly(prompt, fast=False)
+            differences.append(_require(check, prompts, difference(plain, fast), CORES_MAY_DIFFER))
+        return max(differences)
+
+    async def _padding_after_longer_steps(self) -> None:
+        prompt = _end_of(self.subject, 65)  # one token into a bucket, so that all the rest of it is padding
+        results = []
+        for source in (self.subject, self.subject, self.other):
+            await self._step([_middle_of(source, 150)])
+            results.append((await self._step([prompt]))[0])
+        _require_unmoved("padding", [prompt], *results)
+
+    async def _changed_neighbours(self) -> None:
+        results = []
+        for source in (self.subject, self.subject, self.other):
+            neighbour = _middle_of(source, 40)
+            prompts = [neighbour, _end_of(self.subject, 70), neighbour]
+            results.append((await self._step(prompts))[1])
+        _require_unmoved("neighbour", prompts, *results)
+
+    def _filling(self, tokens: int) -> list[Prompt]:
+        """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""
+        first = tokens // 3 if tokens // 3 >= SHORTEST_PROMPT else 0
+        count = math.ceil((tokens - first) / len(self.subject.token_ids))
+        prompts = [_end_of(self.subject, (tokens - first) // count)] * count
+        return [_end_of(self.other, first), *prompts] if first else prompts
+
+    async def _step(self, prompts: Sequence[Prompt]) -> list[Logits]:
+        return await self.engine.score_in_one_step(prompts, self.replica)
+
+
+def difference(expected: Logits, found: Logits) -> float:
+    """The root-mean-square difference, as a share of the spread of the expected logits. NaN stays NaN."""
+    spread = statistics.fmean(statistics.pvariance(logits) for logits in expected)
+    errors = [(a - b) ** 2 for rows in zip(expected, found, strict=True) for a, b in zip(*rows, strict=True)]
+    return math.sqrt(statistics.fmean(errors) / spread)
+
+
+def _end_of(prompt: Prompt, tokens: int) -> Prompt:
+    cut = max(0, len(prompt.token_ids) - tokens)
+    reads = [(at - cut, rows) for at, rows in zip(prompt.positions, prompt.rows, strict=True) if at >= cut]
+    return Prompt(prompt.token_ids[cut:], [at for at, _ in reads], [rows for _, rows in reads])
+
+
+def _middle_of(prompt: Prompt, tokens: int) -> Prompt:
+    """Part of the state, where two prompts with the same questions differ."""
+    start = (len(prompt.token_ids) - tokens) // 2
+    return Prompt(prompt.token_ids[start : start + tokens], [0], [[0]])
+
+
+def _tokens(prompts: Sequence[Prompt]) -> int:
+    return sum(len(prompt.token_ids) for prompt in prompts)
+
+
+def _require_unmoved(check: str, prompts: Sequence[Prompt], first: Logits, repeat: Logits, changed: Logits) -> None:
+    noise = _require(check, prompts, difference(first, repeat), CORES_MAY_DIFFER)
+    _require(check, prompts, difference(first, changed), max(REPEATS_MAY_DIFFER, 2 * noise))
+
+
+def _require(check: str, prompts: Sequence[Prompt], found: float, limit: float) -> float:
+    if not found <= limit:
+        raise FastPathFailed(
+            f"in the check '{check}', at {_tokens(prompts)} tokens, logits are off by {found:.2%} of their spread, "
+            f"and the limit is {limit:.2%}."
+        )
+    return found

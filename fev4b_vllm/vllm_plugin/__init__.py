@@ -1,0 +1,23 @@
+"""What runs in vLLM's workers. `register` is the `vllm.general_plugins` entry point, which each one calls."""
+
+import multiprocessing
+import os
+
+from fev4b_vllm.logs import log_to_stderr
+from fev4b_vllm.orphans import ENGINE_VARIABLE, end_group_after
+
+ARCHITECTURE = "Fev4BForDecision"
+
+
+def register() -> None:
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, Qwen3_5ForCausalLMConfig
+
+    if ARCHITECTURE not in ModelRegistry.get_supported_archs():
+        ModelRegistry.register_model(ARCHITECTURE, f"{__name__}.fev_model:{ARCHITECTURE}")
+    # Hooks go by architecture name. This one makes vLLM pass one position a token, not M-RoPE's three.
+    MODELS_CONFIG_MAP[ARCHITECTURE] = Qwen3_5ForCausalLMConfig
+
+    if ENGINE_VARIABLE in os.environ and (parent := multiprocessing.parent_process()):
+        log_to_stderr()
+        end_group_after(parent.join)  # for a `pkill -9` that takes the server and the host at once

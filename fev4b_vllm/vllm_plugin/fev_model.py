@@ -1,0 +1,69 @@
+"""The shell that makes our backbone a vLLM pooling model. It has no vLLM attention layer, and so no cache."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.models.interfaces_base import attn_type
+
+from fev4b_vllm.backbone.core import Core
+from fev4b_vllm.backbone.model import Backbone
+from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.weights import Weights, text_tensors
+from fev4b_vllm.model.adapter import read_tensors
+from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
+
+logger = logging.getLogger(__name__)
+
+
+def core_type(fast: bool) -> type[Core]:
+    if not fast:
+        return PlainCore
+    from fev4b_vllm.backbone.fast import FastCore  # its libraries are installed for CUDA only
+
+    return FastCore
+
+
+@attn_type("encoder_only")
+class Fev4BForDecision(nn.Module):
+    is_pooling_model = True
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        if vllm_config.scheduler_config.enable_chunked_prefill or vllm_config.cache_config.enable_prefix_caching:
+            raise ValueError("Noncausal attention needs whole prompts: no chunked prefill and no prefix caching")
+        self._ours = vllm_config.additional_config["fev4b"]
+        self._dtype = vllm_config.model_config.dtype
+        self._device = torch.empty(0).device  # vLLM makes this worker's device the default while it builds a model
+        self._core_type = core_type(self._ours["fast_core"])
+        self.pooler = SlottedPooler(self.read_out)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        logger.info("Loading the weights")
+        tensors, lora_scale = text_tensors(weights), 0.0
+        if adapter := self._ours["adapter"]:
+            tensors |= {name: torch.from_numpy(array) for name, array in read_tensors(Path(adapter["path"])).items()}
+            lora_scale = adapter["scale"]
+        group = get_tp_group()
+        share = Weights(tensors, lora_scale, self._device, self._dtype, group.rank_in_group, group.world_size)
+        self.backbone = Backbone(Shape(**self._ours["shape"]), share, group.all_reduce)
+        self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)
+        if self._ours["fast_core"]:
+            logger.info("Compiling kernels and capturing CUDA graphs")
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        """vLLM asks every model for this."""
+        return self.backbone.embeddings[input_ids]
+
+    def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
+        return self.backbone(input_ids, positions, get_forward_context().is_padding, self._core_type)
+
+    def read_out(self, hidden: Tensor) -> Tensor:
+        return hidden.float() @ self._readout.T

@@ -1,0 +1,25 @@
+"""FP32 arithmetic on BF16 weights in vLLM's own linear layers: the same answers from half the memory."""
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+from fev4b_vllm.backbone.projection import widened_linear
+
+
+class _Widened(UnquantizedLinearMethod):
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        """vLLM would repack the weight for its own product."""
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = widened_linear(x, layer.weight)
+        return output if bias is None else output.add_(bias)
+
+
+def keep_matrices_in_bf16(model: nn.Module) -> None:
+    """Call it before the weights are loaded."""
+    for layer in model.modules():
+        is_plain = isinstance(layer, LinearBase) and type(layer.quant_method) is UnquantizedLinearMethod
+        if is_plain and layer.weight.ndim == 2:
+            layer.weight.data = torch.empty_like(layer.weight, dtype=torch.bfloat16)
+            layer.quant_method = _Widened()

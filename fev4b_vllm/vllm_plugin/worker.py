@@ -1,0 +1,28 @@
+"""What the checks at start-up can ask of a vLLM worker."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fev4b_vllm.vllm_plugin.fev_model import core_type
+
+
+class Checks:
+    """vLLM mixes this into its worker class."""
+
+    get_model: Callable[[], Any]
+
+    def unloaded_parameters(self) -> list[str]:
+        return getattr(self.get_model(), "unloaded", [])  # our own backbone can't be built with one
+
+    def scale_adapter(self, factor: float) -> None:
+        self.get_model().backbone.scale_adapter(factor)
+
+    def score_directly(self, token_ids: list[int], positions: list[int], fast: bool) -> list[list[float]]:
+        """The whole readout at `positions`."""
+        model = self.get_model()
+        with torch.inference_mode():
+            hidden = model.backbone.run_alone(token_ids, core_type(fast))
+            logits: list[list[float]] = model.read_out(hidden[positions]).tolist()
+        return logits

@@ -1,0 +1,192 @@
+"""The fast core without a GPU: its launches, its memory, and the proof that it must pass at each start."""
+
+import asyncio
+import functools
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._pytree import tree_leaves
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from benchmarks.gpu.graphed import GraphedBackbone
+from fev4b_vllm.backbone import fast, layout
+from fev4b_vllm.backbone.fast import FastCore
+from fev4b_vllm.backbone.footprint import step_bytes
+from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
+from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
+from fev4b_vllm.errors import FastPathFailed
+from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.settings import ModelSettings
+from tests.support.backbone import load_backbone, meta_backbone, step
+from tests.support.card import kernels
+from tests.support.card.graphs import Graph, as_launch, emulate_graphs
+from tests.support.footprint import measured_step_bytes
+from tests.support.package import FULL_WIDTH, NARROW, WIDTH_27B, build_package, text_config
+
+BUCKETS = [32, 96, 160, 256]
+
+
+@pytest.fixture
+def unfused(monkeypatch):
+    monkeypatch.setattr(fast, "_compiled", lambda method: method)
+
+
+@pytest.fixture
+def grids_only(monkeypatch):
+    """Triton's launches are told to a graph with their grids, and not run."""
+
+    def launch(kernel, *args, grid, warmup, **kwargs):
+        named = kwargs | dict(zip(kernel.arg_names, args, strict=False))
+        constants = {name: each for name, each in named.items() if not isinstance(each, torch.Tensor)}
+        if Graph.capturing:
+            Graph.capturing.launches.append((kernel.__name__, None, grid(named) if callable(grid) else grid, constants))
+
+    monkeypatch.setattr(JITFunction, "run", launch)
+    monkeypatch.setattr(Autotuner, "run", lambda self, *a, **k: self.fn.run(*a, **k, **self.configs[0].all_kwargs()))
+
+
+def launches(backbone, inputs):
+    graph = Graph()
+    graph.capture_begin()
+    try:
+        backbone(*inputs, FastCore)
+    finally:
+        graph.capture_end()
+    return [
+        (name, [each.shape if isinstance(each, torch.Tensor) else each for each in tree_leaves(arguments)])
+        for name, _, *arguments in graph.launches
+    ]
+
+
+@pytest.mark.parametrize(("width", "ranks"), [(FULL_WIDTH, 1), (WIDTH_27B, 2)], ids=["fev", "27b"])
+def test_it_never_waits_for_the_device(unfused, grids_only, width, ranks):
+    """A meta tensor has no values, so whatever would read one on the host raises."""
+    backbone, inputs = meta_backbone(width, 4, ranks=ranks), step([[1] * 100], 128, "meta")
+    assert backbone(*inputs, FastCore).shape == (128, width["hidden_size"])
+    with pytest.raises(NotImplementedError, match="nonzero"):
+        backbone(*inputs, PlainCore)
+
+
+def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, package):
+    backbone = load_backbone(package, torch.bfloat16)
+    steps = [[[1] * 250], [[2] * 33] * 7, [[3] * 4, [4] * 65, [5] * 187]]
+    first, *others = (launches(backbone, step(prompts, 256)) for prompts in steps)
+    assert {"chunk_fwd_kernel_o", "_flash_attention_forward"} <= {name for name, _ in first}
+    assert others == [first, first]
+    assert launches(backbone, step(steps[0], 320)) != first
+
+
+@pytest.mark.parametrize(
+    ("core", "dtype", "width", "ranks"),
+    [
+        (FastCore, torch.bfloat16, FULL_WIDTH, 1),
+        (FastCore, torch.bfloat16, WIDTH_27B, 4),
+        (PlainCore, torch.bfloat16, FULL_WIDTH, 1),
+        (PlainCore, torch.float32, FULL_WIDTH, 1),
+    ],
+)
+def test_the_memory_estimate_is_a_close_upper_bound(core, dtype, width, ranks):
+    measured = measured_step_bytes(meta_backbone(width, 4, dtype, ranks), 16384, core)
+    estimate = step_bytes(Shape.of(text_config(width, 4)), 16384, dtype, ranks, core is FastCore)
+    assert measured <= estimate <= 1.3 * measured
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    return build_package(tmp_path_factory.mktemp("narrow"), NARROW)
+
+
+@pytest.fixture
+def prove(narrow, unfused, monkeypatch):
+    emulate_graphs(monkeypatch.setattr)
+    kernels.quick_delta_rule(monkeypatch.setattr)
+    samples = Samples(prompter_for(load_model(ModelSettings(model_dir=narrow))))
+
+    def prove(longest=512, buckets=BUCKETS):
+        readout = load_file(narrow / "checkpoint/readout.safetensors")["weight"]
+        engine = GraphedBackbone(load_backbone(narrow, torch.bfloat16), readout, buckets, 1024)
+        subject, other = (with_whole_readout(make(longest)) for make in (samples.subject, samples.neighbour))
+        Graph.replayed.clear()
+        difference = asyncio.run(Proof(engine, subject, other, buckets, 1024).run())
+        return difference, {size for size, (graph, _) in engine.graphs.items() if graph in Graph.replayed}
+
+    return prove
+
+
+@pytest.mark.parametrize("buckets", [BUCKETS, [64, 96, 128, 160, 960, 1024]])
+def test_a_right_core_passes_in_every_bucket(prove, buckets):
+    difference, replayed = prove(buckets=buckets)
+    assert 0 < difference < CORES_MAY_DIFFER / 3
+    assert replayed == set(buckets) - {32}  # only the watchdog's prompt is that short
+
+
+def change_attention(monkeypatch, change):
+    attention = FastCore.attention
+    monkeypatch.setattr(FastCore, "attention", lambda self, *inputs: change(attention(self, *inputs), *inputs))
+
+
+def causal_attention(monkeypatch):
+    flash = torch.ops.aten._flash_attention_forward
+    monkeypatch.setattr(
+        torch.ops.aten, "_flash_attention_forward", lambda *a, **k: flash(*a, **k | {"is_causal": True})
+    )
+
+
+def forgetful_delta_rule(monkeypatch):
+    right = FastCore.delta_rule
+    monkeypatch.setattr(
+        FastCore, "delta_rule", lambda self, q, k, v, decay, beta: right(self, q, k, v, decay - 1, beta)
+    )
+
+
+def not_a_number(monkeypatch):
+    change_attention(monkeypatch, lambda output, *_: output * torch.nan)
+
+
+def stale_padding(monkeypatch):
+    monkeypatch.setattr(layout, "sequence_starts", lambda positions, padding: (positions == 0) & ~padding)
+
+
+def faint_leak_from_a_neighbour(monkeypatch):
+    """Far below what the comparison with the plain core allows."""
+    change_attention(monkeypatch, lambda output, query, key, value: output + 0.004 * value[:1, :1])
+
+
+def boundaries_frozen_at_capture(monkeypatch):
+    """As if they were computed on the host."""
+    frozen = functools.cache(lambda tokens: torch.tensor([0, tokens], dtype=torch.int32))
+    right = fast.boundaries
+    monkeypatch.setattr(
+        fast, "boundaries", lambda *inputs: frozen(len(inputs[0])) if Graph.capturing else right(*inputs)
+    )
+
+
+def wrong_at(tokens):
+    def fault(monkeypatch):
+        change_attention(monkeypatch, as_launch(lambda output, *_: -output if len(output) in tokens else output))
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (causal_attention, "not replayed"),
+        (forgetful_delta_rule, "not replayed"),
+        (not_a_number, "not replayed"),
+        (stale_padding, "padding"),
+        (boundaries_frozen_at_capture, "padding"),
+        (faint_leak_from_a_neighbour, "neighbour"),
+        (wrong_at([256]), "replayed"),
+        (wrong_at(range(257, 1025)), "above the largest bucket"),
+    ],
+)
+def test_each_check_catches_its_fault(prove, monkeypatch, fault, check):
+    fault(monkeypatch)
+    with pytest.raises(FastPathFailed, match=f"in the check '{check}'"):
+        prove()

@@ -1,0 +1,69 @@
+"""The fast core's kernels without a GPU. Each case has a process of its own, since Triton reads its mode at import."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.card.device import SHARED_MEMORY, show_torch_a_card
+from tests.support.card.kernels import as_on_a_gpu
+from tests.support.server import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def python(*arguments):
+    result = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def compare_delta_rules(capability):
+    """In FP32, at the real head size, with prompts that end before, on and after the edge of a chunk."""
+    show_torch_a_card(capability, 24 << 30)
+    as_on_a_gpu(capability)
+    from fev4b_vllm.backbone.fast import FastCore
+    from fev4b_vllm.backbone.plain import PlainCore
+    from tests.support.backbone import step
+
+    torch.manual_seed(0)
+    _, *layout = step([[0] * length for length in (63, 4, 64, 130)], 288)
+    query, key = torch.nn.functional.normalize(torch.randn(2, 288, 1, 128), dim=-1)
+    value, log_decay, beta = (
+        torch.randn(288, 3, 128),
+        -torch.rand(288, 3) * torch.tensor([0.01, 1, 20]),
+        torch.rand(288, 3),
+    )
+    expected = PlainCore(*layout).delta_rule(query, key, value, log_decay, beta)
+    found = FastCore(*layout).delta_rule(query, key, value, log_decay, beta)
+    value[63:67] = value[261:] = torch.nan
+    beside_nan = FastCore(*layout).delta_rule(query, key, value, log_decay, beta)
+    others = [*range(63), *range(67, 261)]
+    print(
+        ((found - expected).abs().max() / expected.abs().max()).item(), torch.equal(found[others], beside_nan[others])
+    )
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
+def test_the_delta_rule_in_tritons_interpreter(capability):
+    script = f"from {__name__} import compare_delta_rules; compare_delta_rules({capability})"
+    error, untouched_by_neighbours = python("-c", script).split()
+    print("largest relative error:", error)
+    assert float(error) < 1e-4 and untouched_by_neighbours == "True"
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
+def test_the_kernels_compile_once_for_all_lengths(capability):
+    shared_memory = json.loads(python("-m", "tests.support.card.compiling", "{}.{}".format(*capability)))
+    assert sum(name.startswith("chunk_") for name in shared_memory) == 5  # fla's
+    assert sum(name.startswith("triton_") for name in shared_memory) >= 6  # Inductor's, of six functions
+    assert max(shared_memory.values()) <= SHARED_MEMORY[capability]
+
+
+def test_the_gpu_benchmark_rehearses():
+    """Here Inductor's kernels run too, built for the CPU."""
+    report = python("-m", "benchmarks.gpu", "--rehearse", "--profile")
+    assert report.splitlines()[-1].startswith("PASS")
+    assert "times our latency" in report and "One prompt of 70 tokens" in report

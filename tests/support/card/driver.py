@@ -1,0 +1,17 @@
+"""A libcuda.so.1 that tells its version, and fails at everything else."""
+
+import subprocess
+
+_NO_DEVICE = 100
+
+
+def build_driver(folder, cuda_version=13000, needed_by=()):
+    """`needed_by` are libraries that must be able to load with it."""
+    listings = (subprocess.check_output(["nm", "-Du", library], text=True) for library in needed_by)
+    symbols = {line.split()[-1] for listing in listings for line in listing.splitlines()}
+    failing = {name for name in symbols if name.startswith("cu") and name[2].isupper()} - {"cuDriverGetVersion"}
+    source = [f"int {name}() {{ return {_NO_DEVICE}; }}" for name in failing]
+    source.append(f"int cuDriverGetVersion(int *version) {{ *version = {cuda_version}; return 0; }}")
+    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, input="\n".join(source), text=True, check=True)
+    return folder

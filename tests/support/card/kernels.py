@@ -1,0 +1,115 @@
+"""What stands in for the fast core's kernels."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import sys
+from unittest import mock
+
+import numpy as np
+import torch
+
+from fev4b_vllm.backbone import projection
+from tests.support.card.device import show_triton_a_card
+from tests.support.card.graphs import as_launch
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _flash_attention(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, *_, **options):
+    """Under torch's own schema, with the conditions that the CUDA kernel puts on its arguments."""
+    assert query.dtype == key.dtype == value.dtype == torch.bfloat16 and query.shape[-1] <= 256
+    assert all(each.stride(-1) == 1 and each.stride(0) % 8 == 0 for each in (query, key, value))
+    assert cum_seq_q.dtype == torch.int32 and torch.equal(cum_seq_q, cum_seq_k) and not (dropout_p or options)
+    assert cum_seq_q.diff().max() <= min(max_q, max_k)
+    output = torch.full_like(query, torch.nan)
+    group = query.shape[1] // key.shape[1]
+    for start, end in itertools.pairwise(cum_seq_q.tolist()):
+        keys, values = (each[start:end].float().repeat_interleave(group, 1) for each in (key, value))
+        scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), keys) / query.shape[-1] ** 0.5
+        if is_causal:
+            scores += torch.full_like(scores, -torch.inf).triu(1)
+        output[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    return output, *(query.new_empty(0) for _ in range(4))
+
+
+_library.impl("_flash_attention_forward", _flash_attention, "CPU")
+
+
+def compile_with(backend):
+    """The product's own call of torch.compile, with another backend."""
+    from fev4b_vllm.backbone import fast
+
+    compiled = fast._compiled
+
+    @functools.cache
+    def with_backend(method):
+        with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend=backend)):
+            return as_launch(compiled(method))
+
+    fast._compiled = with_backend
+
+
+def as_on_a_gpu(capability, backend="eager"):
+    """fla's kernels are interpreted, and the weights laid out as for CUDA. Call it before Triton is imported."""
+    _interpret_triton(capability)
+    compile_with(backend)
+    projection._onednn_takes = lambda weight: False
+
+
+def _interpret_triton(capability):
+    assert "triton" not in sys.modules
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import GridExecutor, interpreter_builder
+
+    show_triton_a_card(capability)
+    precisions = (*interpreter_builder.options.allowed_dot_input_precisions, "bf16x3")  # it computes all in FP32
+    interpreter_builder.options = dataclasses.replace(
+        interpreter_builder.options, allowed_dot_input_precisions=precisions
+    )
+
+    def untuned(self, *args, **kwargs):
+        largest = max(self.configs, key=lambda config: sum(config.kwargs.values()))  # the fewest programs
+        return self.fn.run(*args, **kwargs, **largest.all_kwargs())
+
+    execute = GridExecutor.__call__
+
+    def in_fp32(self, *args, **kwargs):
+        """The interpreter would do integer arithmetic on the bits of BF16 values."""
+        kwargs |= dict(zip(self.arg_names, args, strict=False))
+        narrow = {name: each for name, each in kwargs.items() if getattr(each, "dtype", None) is torch.bfloat16}
+        wide = {name: each.float() for name, each in narrow.items()}
+        with np.errstate(all="ignore"):
+            execute(self, **kwargs | wide)
+        for name, each in narrow.items():
+            each.copy_(wide[name])
+
+    Autotuner.run = untuned
+    GridExecutor.__call__ = as_launch(in_fp32)
+
+    from fla.ops.common import chunk_delta_h
+
+    def tensor_range(*bounds):
+        """Compiled, a loop's variable is a tensor, and this kernel calls a method of it."""
+        numbers = (each.handle.data.item() if isinstance(each, tl.tensor) else each for each in bounds)
+        return (tl.full([], each, tl.int32) for each in range(*numbers))
+
+    chunk_delta_h.range = tensor_range
+
+
+def quick_delta_rule(patch=setattr):
+    """In fla's place, for tests that need many steps. Like it, this leaves rows outside all sequences undefined."""
+    from fev4b_vllm.backbone import fast
+    from fev4b_vllm.backbone.plain import PlainCore
+
+    def forward(*inputs, cu_seqlens, **_):
+        output = torch.full_like(inputs[2], torch.nan)
+        for start, end in itertools.pairwise(cu_seqlens.tolist()):
+            alone = PlainCore(torch.arange(end - start), torch.zeros(end - start, dtype=torch.bool))
+            output[0, start:end] = alone.delta_rule(*(each[0, start:end] for each in inputs))
+        return None, output
+
+    patch(fast, "chunk_gated_delta_rule_fwd", as_launch(forward))
