@@ -143,7 +143,7 @@ def measure(model: Model, cases: list[Case], arguments: argparse.Namespace) -> d
 
 
 def matrix_rate() -> float:
-    """The best FLOP/s of one device on a BF16 product in the shape of Fev's MLP."""
+    """The best FLOP/s of one device on a BF16 product in the shape of Fev's MLP, which FP32 beats on some CPUs."""
     device = "cuda" if CUDA else "cpu"
     x, weight = (torch.randn(rows, 2560, device=device).bfloat16() for rows in (8192 if CUDA else 2048, 9216))
     best = 0.0

@@ -17,6 +17,7 @@ from tests.support.server import FAKE, PATIENT, Server, noul_request
 CUDA_WHEEL = any("cpu" not in each.version for each in metadata.distributions(name="vllm"))
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CUDA_WHEEL, reason="needs the cuda extra")]
 
+LIMIT = 0.02  # BF16, over two layers
 A10 = {"capability": (8, 6), "gib": 22, "kernels": "quick"}
 H100 = {"capability": (9, 0), "gib": 79, "kernels": "quick"}
 
@@ -28,10 +29,10 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cases(tiny):
-    """Requests for three buckets and for none, with the oracle's probabilities."""
+    """Requests for three buckets and for none, with the oracle's probabilities, right and under a causal mask."""
     reference = Reference(tiny, tiny / "adapter")
     requests = [noul_request(), *REQUESTS[:8], noul_request("late " * 300)]
-    return requests, [reference.probabilities(request) for request in requests]
+    return requests, *([reference.probabilities(each, causal) for each in requests] for causal in (False, True))
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +48,12 @@ def start(tiny, tmp_path_factory):
 
 
 def check_answers(server, cases):
-    requests, expected = cases
-    assert_parity([server.decide(request) for request in requests], expected)
-    assert_parity(server.decide_at_once(requests), expected)
+    requests, expected, causal = cases
+    alone = [server.decide(request) for request in requests]
+    assert_parity(alone, expected, LIMIT)
+    assert_parity(server.decide_at_once(requests), expected, LIMIT)
+    with pytest.raises(AssertionError, match="parity fails"):
+        assert_parity(alone, causal, LIMIT)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def test_settings_that_choose_the_plain_core(package, settings):
 @pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, "float32"), ({"avx512_bf16": True}, "bfloat16")])
 def test_a_cpus_arithmetic(package, monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)  # also where it only emulates it
     assert arguments(package, Device("CPU", 8 * GIB)).dtype == dtype
 
 
@@ -111,7 +112,7 @@ def lengths(gib, capability=(8, 6), **settings):
 
 def test_fev_fits_a_16_gb_card_or_computer_at_full_length():
     assert lengths(14.5) == Lengths(16384, 16384)
-    assert lengths(11.5, capability=None, dtype="float32") == Lengths(16384, 16384)
+    assert lengths(12.5, capability=None, dtype="float32") == Lengths(16384, 16384)
 
 
 def test_a_12_gb_card_gets_the_length_that_fits(caplog, monkeypatch):

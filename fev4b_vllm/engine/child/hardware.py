@@ -31,7 +31,8 @@ class Device:
         if self.capability:
             return self.capability >= _AMPERE
         features = torch.cpu.get_capabilities()
-        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        return native and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # oneDNN does the products
 
 
 def workers(settings: EngineSettings) -> int:

@@ -47,7 +47,7 @@ def show_vllm_a_card():
     Platform.device_count = returning(2)
     Platform.get_current_memory_usage = returning(0)
     Platform.graph_pool_handle = torch.cuda.graph_pool_handle
-    Platform.get_device_communicator_cls = returning(f"{__spec__.name}.Communicator")
+    Platform.get_device_communicator_cls = returning("tests.support.card.communicator.Communicator")
     assert vllm.platforms.current_platform.is_cuda()
 
     from vllm.utils import torch_utils
@@ -71,29 +71,6 @@ def show_vllm_a_card():
 
     gpu_worker.Worker.init_device = on_the_cpu
     gpu_worker.Worker._scoped_allocator_max_split = returning(contextlib.nullcontext())
-
-
-def __getattr__(name):
-    if name != "Communicator":
-        raise AttributeError(name)
-    from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
-    from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
-
-    class Communicator(CudaCommunicator):
-        """Gloo in NCCL's place."""
-
-        def __init__(self, cpu_group, device=None, device_group=None, unique_name="", **_):
-            DeviceCommunicatorBase.__init__(self, cpu_group, device, device_group, unique_name)
-
-        def __getattr__(self, name):
-            return None
-
-        def all_reduce(self, share):
-            total = share.clone()
-            torch.distributed.all_reduce(total, group=self.cpu_group)
-            return total
-
-    return Communicator
 
 
 def tell_of_each_replay():
