@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from tokenizers import Tokenizer
 
+from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
 from fev4b_vllm.model.description import Readout
 from fev4b_vllm.prompt.fev import FevPrompter
 from fev4b_vllm.schema import validate_request
@@ -114,3 +115,9 @@ def test_callers_cannot_write_control_tokens(small, request_):
 def test_cached_pieces_equal_the_prompt_tokenized_whole(real, request_):
     for _ in ("cold", "cached"):
         assert real(request_).token_ids == real.tokenizer.encode(real.text(request_)).ids
+
+
+@pytest.mark.parametrize("tokenizer", ["real", "small"])
+def test_no_caller_can_overflow_a_steps_slots(tokenizer, request):
+    least = {"state": "", "questions": {"q": {"type": "choice", "instructions": "\n", "criteria": {"\n": None}}}}
+    assert len(request.getfixturevalue(tokenizer)(least).token_ids) >= SHORTEST_PROMPT + 8

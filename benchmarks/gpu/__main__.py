@@ -9,6 +9,8 @@ import sys
 
 import torch
 
+from fev4b_vllm.backbone.layout import BUCKETS
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -18,6 +20,7 @@ def main() -> int:
     if arguments.rehearse:
         from tests.support.card import device, kernels
 
+        BUCKETS[:] = [32, 96, 160]
         device.show_torch_a_card((9, 0), 80 << 30)
         kernels.as_on_a_gpu((9, 0), backend="inductor")
     elif not torch.cuda.is_available():

@@ -37,7 +37,6 @@ class Sizes:
     device: str
     width: dict[str, Any]
     layers: int
-    buckets: Sequence[int]
     step_tokens: int
     requests: Sequence[dict[str, Any]]  # for parity
     lengths: Sequence[int]  # of the prompts that are timed alone. The first is also timed in packed steps.
@@ -45,8 +44,8 @@ class Sizes:
     seconds: float  # for each timing
 
 
-REAL = Sizes("cuda", FULL_WIDTH, 32, BUCKETS, 16384, parity.REQUESTS, [125, 512, 2000, 16000], [8, 32, 64], 2)
-REHEARSAL = Sizes("cpu", TINY, 2, [32, 96, 160], 320, parity.REQUESTS[:3], [70, 170], [2], 0)
+REAL = Sizes("cuda", FULL_WIDTH, 32, 16384, parity.REQUESTS, [125, 512, 2000, 16000], [8, 32, 64], 2)
+REHEARSAL = Sizes("cpu", TINY, 2, 320, parity.REQUESTS[:3], [70, 170], [2], 0)
 
 
 def run(sizes: Sizes, profile: bool) -> bool:
@@ -83,8 +82,8 @@ def _ours(
     backbone = load_backbone(package, torch.bfloat16, sizes.device)
     readout = load_file(package / "checkpoint/readout.safetensors")["weight"].to(sizes.device)
     started = time.perf_counter()
-    engine = GraphedBackbone(backbone, readout, sizes.buckets, sizes.step_tokens)
-    print(f"Compiled and captured {len(sizes.buckets)} graphs in {time.perf_counter() - started:.0f} s\n", flush=True)
+    engine = GraphedBackbone(backbone, readout, BUCKETS, sizes.step_tokens)
+    print(f"Compiled and captured {len(BUCKETS)} graphs in {time.perf_counter() - started:.0f} s\n", flush=True)
     right = [_parity(engine, prompts, expected, sizes.step_tokens), _proof(engine, sizes)]
 
     rows, latencies = [], {}
@@ -125,7 +124,7 @@ def _parity(engine: GraphedBackbone, prompts: list[Prompt], expected: list[Proba
 def _proof(engine: GraphedBackbone, sizes: Sizes) -> bool:
     subject, other = (_random_prompt(sizes.step_tokens, seed, options=255) for seed in (0, 1))
     try:
-        largest = asyncio.run(Proof(engine, subject, other, sizes.buckets, sizes.step_tokens).run())
+        largest = asyncio.run(Proof(engine, subject, other, BUCKETS, sizes.step_tokens).run())
     except FastPathFailed as failure:
         print(f"The server would fall back to the plain core: {failure}\n", flush=True)
         return False

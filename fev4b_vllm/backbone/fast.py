@@ -1,10 +1,12 @@
 """The fast core: library kernels on CUDA, in BF16. This is all of the forward pass that a CPU doesn't run.
 
-Nothing here waits for the device, and every shape and grid depends on the token count alone. So one CUDA graph serves
-every step of a bucket, whatever prompts it holds.
+Up to the largest bucket, nothing here waits for the device, and every shape and grid depends on the token count alone.
+So one CUDA graph serves every step of a bucket, whatever prompts it holds.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -14,7 +16,7 @@ from fla.ops.utils.index import prepare_chunk_indices_static
 from torch import Tensor
 
 from fev4b_vllm.backbone.core import Result
-from fev4b_vllm.backbone.layout import boundaries
+from fev4b_vllm.backbone.layout import BUCKETS, device_boundaries, host_boundaries
 
 _CHUNK = 64
 
@@ -22,9 +24,15 @@ _CHUNK = 64
 class FastCore:
     def __init__(self, positions: Tensor, padding: Tensor) -> None:
         self.positions = positions.masked_fill(padding, 0)
-        self._boundaries = boundaries(positions, padding)
+        if len(positions) <= BUCKETS[-1]:
+            self._boundaries = device_boundaries(positions, padding)
+            self._longest = max(len(positions), 2)  # at 1, FlashAttention would expect a token in every slot
+        else:  # no graph holds it, so wait once, and spare attention a grid of mostly empty blocks
+            ends = host_boundaries(positions, padding)
+            self._boundaries = torch.tensor(ends, dtype=torch.int32, device=positions.device)
+            self._longest = max(end - start for start, end in itertools.pairwise(ends))
         # fla's public function would build these tables again in each layer, with 15 more launches.
-        most_chunks = -(-len(positions) // _CHUNK) + len(self._boundaries) - 2
+        most_chunks = math.ceil(len(positions) / _CHUNK) + len(self._boundaries) - 2
         self._chunks, self._chunk_offsets = prepare_chunk_indices_static(self._boundaries, _CHUNK, most_chunks)
 
     def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
@@ -55,8 +63,8 @@ class FastCore:
             value,
             cum_seq_q=self._boundaries,
             cum_seq_k=self._boundaries,
-            max_q=len(query),
-            max_k=len(query),
+            max_q=self._longest,
+            max_k=self._longest,
             dropout_p=0.0,
             is_causal=False,
             return_debug_mask=False,

@@ -12,7 +12,7 @@ def step_bytes(shape: Shape, tokens: int, dtype: torch.dtype, ranks: int, fast: 
     # For every token, in a DeltaNet layer: copies of the residual stream, and the core's inputs and output.
     kept: int = (6 * shape.hidden + channels + 2 * values) * dtype.itemsize
     # Briefly, if nothing is fused: the convolutions' FP32 sums or the delta rule's buffers, or the MLP's products.
-    passing: int = max(channels * (8 + 2 * dtype.itemsize), shape.mlp // ranks * 4 * dtype.itemsize)
+    passing: int = max(channels * (6 + 2 * dtype.itemsize), shape.mlp // ranks * 4 * dtype.itemsize)
     if fast:
         return tokens * (kept + passing)
     scores = 3 * shape.query_heads // ranks * QUERY_BLOCK * tokens * 4  # if torch has no fused attention for the device

@@ -1,4 +1,4 @@
-"""Where the prompts of a step begin, in tensors whose shapes depend on the step's token count alone."""
+"""Where the prompts of a step begin and end. With boundaries b, sequence i is the tokens from b[i] up to b[i + 1]."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch import Tensor
 # outlasts its kernel launches, and padding would only cost.
 BUCKETS = [*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2048, 128), *range(2048, 4097, 256)]
 
-SHORTEST_PROMPT = 32  # the template alone is longer
+SHORTEST_PROMPT = 48  # the template alone is longer
 
 
 def most_prompts(tokens: int) -> int:
@@ -24,8 +24,13 @@ def sequence_starts(positions: Tensor, padding: Tensor) -> Tensor:
     return torch.where(padding, ~follows_padding, positions == 0)
 
 
-def boundaries(positions: Tensor, padding: Tensor) -> Tensor:
-    """Sequence i is tokens [b[i], b[i + 1]). Unused slots are empty sequences at the end."""
+def host_boundaries(positions: Tensor, padding: Tensor) -> list[int]:
+    """This waits for the device."""
+    return [*sequence_starts(positions, padding).nonzero().flatten().tolist(), len(positions)]
+
+
+def device_boundaries(positions: Tensor, padding: Tensor) -> Tensor:
+    """In a shape that depends on the token count alone: unused slots are empty sequences at the end."""
     slots = most_prompts(len(positions)) + 1
     # vLLM's dummy runs have more starts than that. The pooler refuses a real step that has.
     sequence = (sequence_starts(positions, padding).cumsum(0) - 1).clamp(0, slots - 1)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fev4b_vllm.backbone.core import Result
-from fev4b_vllm.backbone.layout import sequence_starts
+from fev4b_vllm.backbone.layout import host_boundaries
 
 # In tokens. They bound the memory that temporaries take, whatever the step's length.
 SLAB = 512
@@ -24,8 +24,7 @@ _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTIO
 class PlainCore:
     def __init__(self, positions: Tensor, padding: Tensor) -> None:
         self.positions = positions
-        starts = sequence_starts(positions, padding).nonzero().flatten().tolist()
-        self._sequences = [slice(start, end) for start, end in itertools.pairwise([*starts, len(positions)])]
+        self._sequences = [slice(*ends) for ends in itertools.pairwise(host_boundaries(positions, padding))]
 
     def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
         tokens = len(self.positions)

@@ -2,9 +2,17 @@
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 
 from fev4b_vllm.backbone.projection import widened_linear
+
+# Nearly all of a model. Others, such as routers and convolutions, may use their weight without `apply`.
+_LARGE_LAYERS = (QKVParallelLinear, MergedColumnParallelLinear, RowParallelLinear)
 
 
 class _Widened(UnquantizedLinearMethod):
@@ -19,7 +27,6 @@ class _Widened(UnquantizedLinearMethod):
 def keep_matrices_in_bf16(model: nn.Module) -> None:
     """Call it before the weights are loaded."""
     for layer in model.modules():
-        is_plain = isinstance(layer, LinearBase) and type(layer.quant_method) is UnquantizedLinearMethod
-        if is_plain and layer.weight.ndim == 2:
+        if type(layer) in _LARGE_LAYERS and type(layer.quant_method) is UnquantizedLinearMethod:
             layer.weight.data = torch.empty_like(layer.weight, dtype=torch.bfloat16)
             layer.quant_method = _Widened()

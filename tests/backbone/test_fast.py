@@ -74,7 +74,7 @@ def test_it_never_waits_for_the_device(unfused, grids_only, width, ranks):
 
 def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, package):
     backbone = load_backbone(package, torch.bfloat16)
-    steps = [[[1] * 250], [[2] * 33] * 7, [[3] * 4, [4] * 65, [5] * 187]]
+    steps = [[[1] * 250], [[2] * 49] * 5, [[3] * 4, [4] * 65, [5] * 187]]
     first, *others = (launches(backbone, step(prompts, 256)) for prompts in steps)
     assert {"chunk_fwd_kernel_o", "_flash_attention_forward"} <= {name for name, _ in first}
     assert others == [first, first]
@@ -91,9 +91,21 @@ def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, 
     ],
 )
 def test_the_memory_estimate_is_a_close_upper_bound(core, dtype, width, ranks):
-    measured = measured_step_bytes(meta_backbone(width, 4, dtype, ranks), 16384, core)
-    estimate = step_bytes(Shape.of(text_config(width, 4)), 16384, dtype, ranks, core is FastCore)
-    assert measured <= estimate <= 1.3 * measured
+    backbone, shape = meta_backbone(width, 4, dtype, ranks), Shape.of(text_config(width, 4))
+    for tokens in (layout.BUCKETS[-1], 16384):
+        measured = measured_step_bytes(backbone, tokens, core)
+        assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore) <= 1.4 * measured
+
+
+@pytest.mark.parametrize("lengths", [[1], [3000, 60, 1100]], ids=["vllm's shortest dummy run", "above every bucket"])
+def test_steps_that_no_graph_holds(narrow, unfused, monkeypatch, lengths):
+    kernels.quick_delta_rule(monkeypatch.setattr)
+    backbone, inputs = (
+        load_backbone(narrow, torch.bfloat16),
+        step([[n % 1000 for n in range(each)] for each in lengths]),
+    )
+    found, expected = (backbone(*inputs, core).float() for core in (FastCore, PlainCore))
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
 
 
 @pytest.fixture(scope="module")
@@ -160,9 +172,9 @@ def faint_leak_from_a_neighbour(monkeypatch):
 def boundaries_frozen_at_capture(monkeypatch):
     """As if they were computed on the host."""
     frozen = functools.cache(lambda tokens: torch.tensor([0, tokens], dtype=torch.int32))
-    right = fast.boundaries
+    right = fast.device_boundaries
     monkeypatch.setattr(
-        fast, "boundaries", lambda *inputs: frozen(len(inputs[0])) if Graph.capturing else right(*inputs)
+        fast, "device_boundaries", lambda *inputs: frozen(len(inputs[0])) if Graph.capturing else right(*inputs)
     )
 
 

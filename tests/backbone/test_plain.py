@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fev4b_vllm.backbone import projection
-from fev4b_vllm.backbone.layout import boundaries, most_prompts
+from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, device_boundaries, most_prompts
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import SLAB, PlainCore
 from fev4b_vllm.backbone.weights import Weights, WeightsError
@@ -89,19 +89,19 @@ def test_the_delta_rule_equals_its_recurrence(lengths, decay_rate):
         assert (found[token, head] - q @ state / 8**0.5).abs().max() < 1e-4
 
 
-@given(st.lists(st.integers(32, 90), max_size=8), st.booleans(), st.lists(st.integers(0, 3), max_size=40))
+@given(st.lists(st.integers(SHORTEST_PROMPT, 90), max_size=8), st.booleans(), st.lists(st.integers(0, 3), max_size=40))
 def test_boundaries_ignore_what_the_padding_holds(lengths, heartbeat, stale):
     lengths = lengths + [4] * (heartbeat or not lengths)
     assert len(lengths) <= most_prompts(sum(lengths))
     positions = torch.tensor([*itertools.chain(*map(range, lengths)), *stale])
-    found = boundaries(positions, torch.arange(len(positions)) >= sum(lengths)).tolist()
+    found = device_boundaries(positions, torch.arange(len(positions)) >= sum(lengths)).tolist()
     ends = [0, *itertools.accumulate(lengths)]
     assert found == ends + [len(positions)] * (most_prompts(len(positions)) + 2 - len(ends))
 
 
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_boundaries_of_vllms_dummy_runs_cover_every_token(padded):
-    found = boundaries(torch.zeros(128, dtype=torch.long), torch.full((128,), padded)).tolist()
+    found = device_boundaries(torch.zeros(128, dtype=torch.long), torch.full((128,), padded)).tolist()
     assert found == sorted(found) and (found[0], found[-1]) == (0, 128)
 
 

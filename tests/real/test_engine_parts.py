@@ -47,10 +47,10 @@ def test_the_pooler_refuses_part_of_a_prompt():
 
 def test_the_pooler_refuses_more_prompts_than_slots():
     pooler, reads = SlottedPooler(nn.Identity()), {"positions": [0], "rows": [[0]]}
-    assert len(pooler(torch.zeros(36, 1), metadata([32, 4], [reads] * 2))) == 2
+    assert len(pooler(torch.zeros(52, 1), metadata([48, 4], [reads] * 2))) == 2
     assert len(pooler(torch.zeros(64, 1), metadata([1] * 64, [None] * 64))) == 64  # vLLM's dummy run
     with pytest.raises(RuntimeError, match="more prompts than it has slots"):
-        pooler(torch.zeros(40, 1), metadata([32, 4, 4], [reads] * 3))
+        pooler(torch.zeros(56, 1), metadata([48, 4, 4], [reads] * 3))
 
 
 def arguments(folder, device=A10, **settings):

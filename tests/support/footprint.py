@@ -19,7 +19,8 @@ def measured_step_bytes(backbone, tokens, core):
         mock.patch.object(fast, "_compiled", lambda method: method),
         mock.patch.object(JITFunction, "run", lambda *_, **__: None),
         mock.patch.object(Autotuner, "run", lambda *_, **__: None),
-        mock.patch.object(plain, "sequence_starts", lambda *_: torch.arange(tokens) == 0),
+        mock.patch.object(plain, "host_boundaries", lambda *_: [0, tokens]),
+        mock.patch.object(fast, "host_boundaries", lambda *_: [0, tokens]),
         _PeakMemory() as memory,
     ):
         backbone(*step([[0] * tokens], device="meta"), core)

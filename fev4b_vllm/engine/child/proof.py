@@ -72,7 +72,7 @@ class Proof:
     async def _changed_neighbours(self) -> None:
         results = []
         for source in (self.subject, self.subject, self.other):
-            neighbour = _middle_of(source, 40)
+            neighbour = _middle_of(source, SHORTEST_PROMPT)
             prompts = [neighbour, _end_of(self.subject, 70), neighbour]
             results.append((await self._step(prompts))[1])
         _require_unmoved("neighbour", prompts, *results)

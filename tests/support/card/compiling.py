@@ -92,18 +92,19 @@ def main(capability):
     show_inductor_a_card(capability)
     build_in_place_of_launching()
 
-    from fev4b_vllm.backbone.fast import FastCore
+    from fev4b_vllm.backbone import fast
     from tests.support.backbone import meta_backbone, step
     from tests.support.card.kernels import compile_with
     from tests.support.package import FULL_WIDTH
 
+    fast.host_boundaries = lambda positions, padding: [0, len(positions)]  # meta tensors have no values
     compile_with(build_with_inductor)
     backbone = meta_backbone(FULL_WIDTH, 4)
     with torch.inference_mode():
-        backbone(*step([[0] * 4000], 4096, "meta"), FastCore)
+        backbone(*step([[0] * 4000], 4096, "meta"), fast.FastCore)
         with torch.compiler.set_stance("fail_on_recompile"):
             for tokens in (32, 125, 16384):
-                backbone(*step([[0] * tokens], device="meta"), FastCore)
+                backbone(*step([[0] * tokens], device="meta"), fast.FastCore)
     print(json.dumps(shared_memory))
 
 

@@ -23,6 +23,7 @@ def _flash_attention(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, drop
     assert all(each.stride(-1) == 1 and each.stride(0) % 8 == 0 for each in (query, key, value))
     assert cum_seq_q.dtype == torch.int32 and torch.equal(cum_seq_q, cum_seq_k) and not (dropout_p or options)
     assert cum_seq_q.diff().max() <= min(max_q, max_k)
+    assert max_q > 1 or len(query) == len(cum_seq_q) - 1  # it takes that for decoding: one token a sequence
     output = torch.full_like(query, torch.nan)
     group = query.shape[1] // key.shape[1]
     for start, end in itertools.pairwise(cum_seq_q.tolist()):
