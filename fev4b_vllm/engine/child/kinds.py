@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from transformers import AutoConfig
-from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+from vllm.config.model import ModelArchConfigConvertorBase
 
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.layout import BUCKETS
