@@ -5,7 +5,9 @@ random, in Fev's shape, and take 9 GB in the temporary folder. The oracle needs 
 """
 
 import argparse
+import os
 import sys
+import tempfile
 
 import torch
 
@@ -18,17 +20,26 @@ def main() -> int:
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take most of a step")
     arguments = parser.parse_args()
     if arguments.rehearse:
-        from tests.support.card import device, kernels
-
-        BUCKETS[:] = [32, 96, 160]
-        device.show_torch_a_card((9, 0), 80 << 30)
-        kernels.as_on_a_gpu((9, 0), backend="inductor")
-    elif not torch.cuda.is_available():
+        with tempfile.TemporaryDirectory() as cache:
+            # Inductor would reuse CPU code that it made for another vector width, which gives NaN.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+            return 0 if _rehearse(arguments.profile) else 1
+    if not torch.cuda.is_available():
         parser.error("torch finds no GPU. Without one, use --rehearse.")
+    from benchmarks.gpu import measure
 
+    return 0 if measure.run(measure.REAL, arguments.profile) else 1
+
+
+def _rehearse(profile: bool) -> bool:
+    from tests.support.card import device, kernels
+
+    BUCKETS[:] = [32, 96, 160]
+    device.show_torch_a_card((9, 0), 80 << 30)
+    kernels.as_on_a_gpu((9, 0), backend="inductor")
     from benchmarks.gpu import measure  # only now, because Triton reads its mode when it is imported
 
-    return 0 if measure.run(measure.REHEARSAL if arguments.rehearse else measure.REAL, arguments.profile) else 1
+    return measure.run(measure.REHEARSAL, profile)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ class Core(Protocol):
     def __init__(self, positions: Tensor, padding: Tensor) -> None: ...
 
     def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
-        """`function(*inputs)`, where a token's result depends only on it and the `looks_back` tokens before it."""
+        """Calls a module's method whose result for a token depends only on it and the `looks_back` before it."""
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         """For each prompt and value head, from S = 0 (Yang et al. 2024, "Gated Delta Networks"):

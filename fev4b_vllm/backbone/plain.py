@@ -80,10 +80,8 @@ def _delta_chunk(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_d
 
     # A token writes what the state gets wrong about its value, which depends on the earlier tokens' writes.
     surprise = torch.addcmul(value, from_start, key_state, value=-1)
-    diagonal = torch.diag_embed(beta[..., 0])
-    writes = (
-        torch.linalg.solve_triangular(beta * between * key_key, diagonal, upper=False, unitriangular=True) @ surprise
-    )
+    overlap, strength = beta * between * key_key, torch.diag_embed(beta[..., 0])
+    writes = torch.linalg.solve_triangular(overlap, strength, upper=False, unitriangular=True) @ surprise
 
     state.mul_(from_start[:, -1:]).baddbmm_(key.repeat_interleave(group, 0).mul_(to_end).mT, writes)
     return (from_start * query_state).baddbmm_(between * query_key, writes)

@@ -100,12 +100,13 @@ def tiny(folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_compiled_and_without_max_position_embeddings(tiny, tokenizer):
+def test_compiled_and_without_max_position_embeddings(tiny, tokenizer, tmp_path):
     config = json.loads((tiny / "config.json").read_text())
     del config["max_position_embeddings"]
     write_json(tiny / "config.json", config)
     requests = random_requests(4)
-    with Server(REAL, "--model-dir", tiny, "--dtype", "float32", "--no-enforce-eager", *PATIENT) as server:
+    caches = dict.fromkeys(["VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path))  # so that it really compiles
+    with Server(REAL, "--model-dir", tiny, "--dtype", "float32", "--no-enforce-eager", *PATIENT, env=caches) as server:
         assert f"compiled, prompts of up to {LlamaConfig().max_position_embeddings} tokens" in server.log
         responses = server.decide_at_once(requests)
     model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)

@@ -31,7 +31,7 @@ class Kind(Protocol):
     max_positions: float  # infinite if the model has no limit
 
     def tensor_bytes(self, step_tokens: int) -> int:
-        """The most that one worker's tensors take."""
+        """What one worker's tensors take: at most, for our backbone, and roughly, for a chat model."""
 
     def arguments(self, step_tokens: int) -> dict[str, Any]: ...
 
