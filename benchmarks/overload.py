@@ -25,7 +25,8 @@ FAKE_SPEED = "20000"
 
 async def overload(server: Server, seconds: float) -> None:
     pool, message = Pool(server.port), post_bytes(noul_request("order late " * 200))
-    capacity = max([(await closed_loop(lambda: pool.succeed(message), clients, 5)).rate for clients in (4, 16, 32)])
+    # More clients could fill the queue, and be refused.
+    capacity = max([(await closed_loop(lambda: pool.succeed(message), clients, 5)).rate for clients in (4, 8, 16)])
     idle = await closed_loop(lambda: pool.succeed(message), 1, 1)
 
     async def timed() -> tuple[int, float, float]:
