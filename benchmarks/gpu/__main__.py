@@ -1,7 +1,7 @@
 """Parity, speed and memory of the shipped backbone in CUDA graphs: `python -m benchmarks.gpu`.
 
 It needs no vLLM and no network: torch, Triton, transformers, PEFT, psutil and fla-core are enough. The weights are
-random, in Fev's shape, and take 9 GB in the temporary folder. The oracle needs a GPU with 24 GB.
+random, in Fev's shape, and take 9 GB in the temporary folder. The oracle alone holds 16 GiB on the GPU.
 """
 
 import argparse
