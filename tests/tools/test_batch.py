@@ -77,8 +77,11 @@ def test_text_never_becomes_a_formula(fake, tmp_path):
 
 def test_a_kill_loses_and_doubles_nothing(start_fake, engine, tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", random_requests(200))
-    arguments = ["batch", path, "--url", start_fake(env={"FAKE_SPEED": "12000"}).url, "--output"]
+    server = start_fake(env={"FAKE_SPEED": "12000"})
+    arguments = ["batch", path, "--url", server.url, "--output"]
     kill_midway([*FAKE_CLI, *arguments, tmp_path / "out.jsonl"], tmp_path / "out.jsonl", 30)
+    server.wait_accepted(0)
+    server.decide(random_requests(1)[0])  # once it is answered, the engine has seen the last of the killed run
     saved, asked = len(read_jsonl(tmp_path / "out.jsonl")), len(engine.started)
     assert tool(*arguments, tmp_path / "out.jsonl") == 0
     assert len(engine.started) - asked <= 200 - saved + 1
