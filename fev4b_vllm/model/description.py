@@ -10,7 +10,6 @@ from fev4b_vllm.backbone.shape import Shape
 class Adapter:
     path: Path
     scale: float
-    sha256: str
     origin: str
 
 

@@ -52,8 +52,7 @@ def load_package(root: Path, overlay: Path | None) -> Model:
             fingerprint=files.fingerprint(digests, temperature),
         )
     scale = adapter.check_adapter(adapter_dir, files.weight_shapes(model.weights_dir))
-    weights = adapter_dir / adapter.WEIGHTS
-    return replace(model, version=f"Fev-4B {version}", adapter=Adapter(weights, scale, digests[weights], origin))
+    return replace(model, version=f"Fev-4B {version}", adapter=Adapter(adapter_dir / adapter.WEIGHTS, scale, origin))
 
 
 def _verify_overlay(overlay: Path, root: Path, listed: Mapping[str, Any]) -> tuple[float, dict[Path, str]]:

@@ -115,11 +115,12 @@ class Chat:
         self.eager = not device.is_gpu if settings.enforce_eager is None else settings.enforce_eager
         self.execution = "eager" if self.eager else "compiled"
         self._itemsize: int = getattr(torch, self.dtype).itemsize
+        self._stored_bytes = sum(map(files.file_size, files.weight_files(model.weights_dir)))
         self._stored_in_bf16 = files.weight_dtypes(model.weights_dir) == {"BF16"}
         self._widened = self.dtype == "float32" and self._stored_in_bf16 and self.eager and not settings.quantization
 
     def tensor_bytes(self, step_tokens: int) -> int:
-        stored = sum(map(files.file_size, files.weight_files(self._model.weights_dir)))
+        stored = self._stored_bytes
         if self._settings.quantization:
             loaded = stored // 4  # at the least
         elif self._stored_in_bf16:
