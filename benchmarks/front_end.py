@@ -18,8 +18,8 @@ import psutil
 import uvloop
 
 from benchmarks.load import MIB, Peak, Pool, closed_loop, print_table, sized_request
-from fev4b_vllm.compiler import Compiler
 from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.serving.compiler import Compiler
 from fev4b_vllm.settings import ModelSettings
 from tests.support.package import build_package
 from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes

@@ -25,15 +25,15 @@ from typing import Any
 import torch
 
 from benchmarks.load import MIB, Peak, Pool, Run, closed_loop, print_table, resident_bytes, sized_request
+from fev4b_vllm.api.schema import validate_request
+from fev4b_vllm.cli.flags import add_flags, given, read_flags
 from fev4b_vllm.engine.environment import engine_environment
-from fev4b_vllm.engine.protocol import Prompt
-from fev4b_vllm.flags import add_flags, given, read_flags
+from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.files import weight_shapes
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.orphans import ENGINE_VARIABLE
 from fev4b_vllm.prompt import prompter_for
-from fev4b_vllm.schema import validate_request
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from tests.support.package import FULL_WIDTH, build_package
 from tests.support.server import PATIENT, REAL, Server, post_bytes

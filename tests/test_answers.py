@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax as scipy_softmax
 
-from fev4b_vllm.answers import answer, softmax
-from fev4b_vllm.schema import Choice, Noul, Score, validate_request
+from fev4b_vllm.api.answers import answer, softmax
+from fev4b_vllm.api.schema import Choice, Noul, Score, validate_request
 
 logits = st.lists(st.floats(-1e4, 1e4), min_size=2, max_size=255)
 

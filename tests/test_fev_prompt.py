@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from tokenizers import Tokenizer
 
+from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
 from fev4b_vllm.model.description import Readout
 from fev4b_vllm.prompt.fev import FevPrompter
-from fev4b_vllm.schema import validate_request
 from tests.support import strategies
 from tests.support.package import CODES, MARKER
 

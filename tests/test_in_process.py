@@ -9,7 +9,8 @@ import psutil
 import pytest
 from typesafe_sdk import Noul
 
-from fev4b_vllm import Fev4B, InferenceError, InvalidRequest, StartupError, Unavailable, decider
+from fev4b_vllm import Fev4B, InferenceError, InvalidRequest, StartupError, Unavailable
+from fev4b_vllm.serving import decider
 from tests.support.parity import random_requests
 from tests.support.server import is_gone, noul_request, wait_for
 

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from fev4b_vllm.admission import Admission
-from fev4b_vllm.engine.protocol import EngineInfo
+from fev4b_vllm.engine.interface import EngineInfo
 from fev4b_vllm.errors import Overloaded
+from fev4b_vllm.serving.admission import Admission
 from fev4b_vllm.settings import QueueSettings
 from tests.support.server import noul_request, post_bytes, read_response, wait_for
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fev4b_vllm.api.strict_json import loads
 from fev4b_vllm.errors import InvalidRequest
-from fev4b_vllm.strict_json import loads
 from tests.support.strategies import json_values
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fev4b_vllm.backbone.fast import FastCore
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import PlainCore
-from fev4b_vllm.engine.protocol import Logits, Prompt
+from fev4b_vllm.engine.interface import Logits, Prompt
 
 
 class GraphedBackbone:

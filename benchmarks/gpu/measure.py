@@ -20,7 +20,7 @@ from benchmarks.gpu.graphed import GraphedBackbone
 from benchmarks.load import print_table
 from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
-from fev4b_vllm.engine.protocol import Prompt
+from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import FastPathFailed
 from tests.support import parity
 from tests.support.backbone import load_backbone

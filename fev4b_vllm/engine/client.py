@@ -17,8 +17,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fev4b_vllm.engine.environment import engine_environment, socket_folder
+from fev4b_vllm.engine.interface import EngineInfo, Logits, Prompt
 from fev4b_vllm.engine.messages import Cancel, Channel, Score, Start
-from fev4b_vllm.engine.protocol import EngineInfo, Logits, Prompt
 from fev4b_vllm.errors import FastPathFailed, InferenceError, StartupError
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.settings import EngineSettings

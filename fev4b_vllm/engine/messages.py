@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fev4b_vllm.engine.protocol import Logits, Prompt
+from fev4b_vllm.engine.interface import Logits, Prompt
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.settings import EngineSettings
 

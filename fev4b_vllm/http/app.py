@@ -7,7 +7,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from fev4b_vllm.decider import Decider
 from fev4b_vllm.errors import Unavailable
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.body import read_body
@@ -15,7 +14,8 @@ from fev4b_vllm.http.gate import Gate
 from fev4b_vllm.http.metrics import Metrics
 from fev4b_vllm.http.openapi import ModelList, describe_api
 from fev4b_vllm.http.responses import HttpError, error_response, json_response
-from fev4b_vllm.offload import ByteBudget
+from fev4b_vllm.serving.decider import Decider
+from fev4b_vllm.serving.offload import ByteBudget
 
 _UPLOAD_BYTES = 32 << 20
 

@@ -4,7 +4,7 @@ import zstandard
 from starlette.requests import Request
 
 from fev4b_vllm.http.responses import HttpError
-from fev4b_vllm.offload import ByteBudget
+from fev4b_vllm.serving.offload import ByteBudget
 
 MAX_BODY_BYTES = 1 << 20
 

@@ -5,10 +5,10 @@ import time
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fev4b_vllm.decider import Trace
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.metrics import Metrics
 from fev4b_vllm.http.responses import REQUEST_ID_HEADER, error_response, new_request_id
+from fev4b_vllm.serving.decider import Trace
 
 _CALLER_LEFT = 499  # nginx's convention; never sent
 

@@ -4,8 +4,8 @@ import logging
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from fev4b_vllm.decider import Decider, Trace
 from fev4b_vllm.http.access import PROBES
+from fev4b_vllm.serving.decider import Decider, Trace
 
 logger = logging.getLogger("fev4b_vllm.requests")
 

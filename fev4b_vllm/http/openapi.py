@@ -7,10 +7,10 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from fev4b_vllm.answers import answer
+from fev4b_vllm.api.answers import answer
+from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, validate_request
 from fev4b_vllm.errors import Problem
 from fev4b_vllm.http.responses import ERRORS, REQUEST_ID_HEADER
-from fev4b_vllm.schema import DecisionRequest, DecisionResponse, validate_request
 
 
 class ModelCard(TypedDict):

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 import uvicorn
 import uvloop
 
-from fev4b_vllm.decider import Decider
 from fev4b_vllm.errors import InferenceError, StartupError
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.app import create_app
 from fev4b_vllm.http.connection import Connection
+from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import HttpSettings
 
 logger = logging.getLogger(__name__)

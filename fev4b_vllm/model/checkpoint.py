@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from fev4b_vllm.api.schema import MAX_OPTIONS
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model, Readout
-from fev4b_vllm.schema import MAX_OPTIONS
 
 DECIDER_FILES = ("decision_config.json", "joint_config.json", "readout.safetensors")
 COMMON_FILES = ("config.json", "tokenizer.json")

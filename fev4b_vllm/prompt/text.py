@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import jinja2
 from tokenizers import Tokenizer
 
-from fev4b_vllm.engine.protocol import Prompt
+from fev4b_vllm.api.schema import Choice, Noul, Question
+from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
-from fev4b_vllm.schema import Choice, Noul, Question
 
 _PACKAGE = Path(__file__).parent.parent
 _FULL_WIDTH = str.maketrans("<>[]", "\uff1c\uff1e\uff3b\uff3d")

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import InputError, TargetLost
-from fev4b_vllm.schema import validate_request
 from fev4b_vllm.tools.distributions import distributions
 from fev4b_vllm.tools.journal import Record, open_journal
 from fev4b_vllm.tools.output import CsvLayout, JsonlLayout, answer_columns

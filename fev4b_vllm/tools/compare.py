@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fev4b_vllm.api.schema import DecisionRequest
 from fev4b_vllm.errors import InputError
-from fev4b_vllm.schema import DecisionRequest
 from fev4b_vllm.tools.distributions import distributions, margin, top
 from fev4b_vllm.tools.reader import Row, checked_request, count_rows, read_rows, request_of
 from fev4b_vllm.tools.runner import run_in_order

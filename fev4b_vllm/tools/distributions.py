@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fev4b_vllm.schema import Choice, DecisionRequest, Noul, Question
+from fev4b_vllm.api.schema import Choice, DecisionRequest, Noul, Question
 from fev4b_vllm.tools.target import RequestFailed
 
 Distribution = dict[str, float]

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from fev4b_vllm.api.schema import DecisionRequest, Noul, Question, Score
 from fev4b_vllm.errors import InputError
-from fev4b_vllm.schema import DecisionRequest, Noul, Question, Score
 from fev4b_vllm.tools.distributions import option_names
 from fev4b_vllm.tools.reader import Row, find_key
 

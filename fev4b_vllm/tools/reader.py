@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from fev4b_vllm import strict_json
+from fev4b_vllm.api import strict_json
+from fev4b_vllm.api.schema import DecisionRequest, validate_request
 from fev4b_vllm.errors import InputError, InvalidRequest
-from fev4b_vllm.schema import DecisionRequest, validate_request
 
 _DELIMITERS = ",;\t"
 _NO_DELIMITER = "\x1f"

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 from typesafe_sdk import AsyncTypeSafeClient, Noul, RetryPolicy, TypeSafeAPIError, TypeSafeError
 from typesafe_sdk.constants import DEFAULT_MODEL
 
+from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import FevError, InputError, InvalidRequest, TargetLost
-from fev4b_vllm.schema import validate_request
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 
 if TYPE_CHECKING:
-    from fev4b_vllm.decider import Decider
+    from fev4b_vllm.serving.decider import Decider
 
 _TIMEOUT_SECONDS = 300  # a job can outwait an interactive caller, and a timeout only repeats the work
 _RETRIES = RetryPolicy(max_retries=4, timeout=None)
@@ -53,7 +53,7 @@ async def remote(url: str, model: str | None, *key_variables: str) -> AsyncItera
 
 @asynccontextmanager
 async def local(model: ModelSettings, engine: EngineSettings) -> AsyncIterator[Target]:
-    from fev4b_vllm.decider import Decider
+    from fev4b_vllm.serving.decider import Decider
 
     decider = Decider.load(model, engine)
     await decider.start()

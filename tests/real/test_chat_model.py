@@ -11,12 +11,12 @@ from hypothesis import given
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from fev4b_vllm import Fev4B
+from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.chat import vllm_architectures
 from fev4b_vllm.model.locate import HUB_FILES, load_model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.prompt.sandbox import chat_template
-from fev4b_vllm.schema import validate_request
 from fev4b_vllm.settings import ModelSettings
 from tests.support import strategies
 from tests.support.hub import Hub

@@ -10,7 +10,7 @@ from fev4b_vllm.settings import EngineSettings, ModelSettings
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["attention", "adapter", "batch"])
-def test_each_probe_catches_its_fault_in_vllm(fault, package, monkeypatch):
+def test_each_check_catches_its_fault_in_vllm(fault, package, monkeypatch):
     monkeypatch.setenv("FAULT", fault)
     settings = EngineSettings(max_model_len=1024, enforce_eager=True)
 

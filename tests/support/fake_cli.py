@@ -4,7 +4,8 @@ import functools
 import os
 import sys
 
-from fev4b_vllm import cli, decider
+from fev4b_vllm import cli
+from fev4b_vllm.serving import decider
 
 if __name__ == "__main__":
     module = os.environ.get("ENGINE", "tests.support.fake_engine")

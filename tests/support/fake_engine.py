@@ -11,8 +11,8 @@ import os
 from pathlib import Path
 
 from fev4b_vllm.engine.child.host import main
-from fev4b_vllm.engine.protocol import EngineInfo
-from fev4b_vllm.watchdog import HEARTBEAT
+from fev4b_vllm.engine.interface import EngineInfo
+from fev4b_vllm.serving.watchdog import HEARTBEAT
 
 
 def logits_of(prompt):

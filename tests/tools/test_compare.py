@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from fev4b_vllm.schema import validate_request
+from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.tools.compare import Comparison
 from fev4b_vllm.tools.settings import CompareSettings
 from tests.support.parity import random_requests

@@ -6,8 +6,8 @@ from scipy.stats import binomtest
 from sklearn import metrics as sklearn
 from sklearn.calibration import calibration_curve
 
+from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import InputError
-from fev4b_vllm.schema import validate_request
 from fev4b_vllm.tools.labels import labels_of
 from fev4b_vllm.tools.metrics import Outcome, automation, summarise
 from fev4b_vllm.tools.reader import Row

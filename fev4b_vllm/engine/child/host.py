@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import uvloop
 
+from fev4b_vllm.engine.interface import Engine
 from fev4b_vllm.engine.messages import Cancel, Channel, Score, Scored
-from fev4b_vllm.engine.protocol import Engine
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import log_failure, log_to_stderr
 from fev4b_vllm.model.description import Model

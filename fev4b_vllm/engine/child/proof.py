@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
-from fev4b_vllm.engine.protocol import Logits, Prompt
+from fev4b_vllm.engine.interface import Logits, Prompt
 from fev4b_vllm.errors import FastPathFailed
 
 # Both limits are shares of the spread of the logits, over the whole readout.

@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import replace
 
-from fev4b_vllm.engine.protocol import Prompt
+from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, Question, Score
+from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.prompt.text import Prompter
-from fev4b_vllm.schema import MAX_OPTIONS, Choice, Noul, Question, Score
 
 # The subject leaves open what the neighbour states, so a leak between them has something to change.
 _SUBJECT = "I wrote to you last week. "

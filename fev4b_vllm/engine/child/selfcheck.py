@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Sequence
 from typing import Protocol
 
-from fev4b_vllm.answers import softmax
+from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
-from fev4b_vllm.engine.protocol import Logits, Prompt
+from fev4b_vllm.engine.interface import Logits, Prompt
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.description import Model
 
-# Two probes need a change to show. Both keep the batch's shape, so with their fault the logits stay as in a repeat.
+# Two checks need a change to show. Both keep the batch's shape, so with their fault the logits stay as in a repeat.
 MIN_LOGIT_CHANGE = 0.01
 ADAPTER_GAIN = 16.0  # makes even a faint adapter plain
 
@@ -63,7 +63,7 @@ def _change(before: Sequence[float], after: Sequence[float]) -> float:
     return max(abs(a - b) for a, b in zip(before, after, strict=True))
 
 
-def _failed(probe: str, size: int, finding: str) -> StartupError:
+def _failed(check: str, size: int, finding: str) -> StartupError:
     return StartupError(
-        f"Self-check '{probe}' failed at {size} tokens: {finding}. Answers would be wrong. Please report this message."
+        f"Self-check '{check}' failed at {size} tokens: {finding}. Answers would be wrong. Please report this message."
     )

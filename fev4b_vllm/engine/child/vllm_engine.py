@@ -1,4 +1,4 @@
-"""vLLM's async engine behind the `Engine` protocol."""
+"""vLLM's async engine behind the `Engine` interface."""
 
 import asyncio
 import itertools
@@ -21,7 +21,7 @@ from fev4b_vllm.engine.child.proof import Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.engine.child.warmup import tokens_per_second, warm_up
-from fev4b_vllm.engine.protocol import EngineInfo, Logits, Prompt
+from fev4b_vllm.engine.interface import EngineInfo, Logits, Prompt
 from fev4b_vllm.errors import FastPathFailed, StartupError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
@@ -32,7 +32,7 @@ from fev4b_vllm.vllm_plugin.pooler import TASK
 logger = logging.getLogger(__name__)
 
 _CPU_LONG_TOKENS = 256  # a slow CPU runs about 12 of Fev's tokens a second
-_GPU_LONG_TOKENS = BUCKETS[-1] + 256  # so that the long probe runs outside the graphs
+_GPU_LONG_TOKENS = BUCKETS[-1] + 256  # so that the self-check also runs outside the graphs
 _NEIGHBOURS_TOKENS = 512  # room in a step for the self-check's two short neighbours
 
 

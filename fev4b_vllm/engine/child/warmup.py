@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from fev4b_vllm.engine.child.samples import Samples
-from fev4b_vllm.engine.protocol import Engine, Prompt
+from fev4b_vllm.engine.interface import Engine, Prompt
 
 
 def _steps(samples: Samples, long_tokens: int) -> list[Sequence[Prompt]]:

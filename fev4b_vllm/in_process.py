@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from fev4b_vllm.decider import Decider
+from fev4b_vllm.api.schema import DecisionResponse
 from fev4b_vllm.errors import InvalidRequest, Unavailable
-from fev4b_vllm.schema import DecisionResponse
+from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 
 

@@ -7,8 +7,8 @@ import json
 import sys
 from contextlib import AbstractAsyncContextManager
 
+from fev4b_vllm.cli.flags import given, read_flags
 from fev4b_vllm.errors import InputError
-from fev4b_vllm.flags import given, read_flags
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.tools import batch, compare, evaluate
 from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettings, TargetSettings

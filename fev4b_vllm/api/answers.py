@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fev4b_vllm.schema import Answer, Choice, Noul, Question
+from fev4b_vllm.api.schema import Answer, Choice, Noul, Question
 
 
 def softmax(logits: Sequence[float], temperature: float) -> list[float]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from fev4b_vllm.cli.flags import add_flags, read_flags
 from fev4b_vllm.errors import FevError, InferenceError, TargetLost
-from fev4b_vllm.flags import add_flags, read_flags
 from fev4b_vllm.logs import log_to_stderr
 from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings, Settings
 from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettings, TargetSettings
@@ -52,8 +52,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from fev4b_vllm.decider import Decider
     from fev4b_vllm.http.server import serve
+    from fev4b_vllm.serving.decider import Decider
 
     settings = (
         read_flags(ModelSettings, arguments),
@@ -65,6 +65,6 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 
 def _tool(arguments: argparse.Namespace) -> int:
-    from fev4b_vllm.tools.commands import COMMANDS
+    from fev4b_vllm.cli.tools import COMMANDS
 
     return COMMANDS[arguments.tool](arguments)

@@ -6,20 +6,20 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from fev4b_vllm.admission import Admission
-from fev4b_vllm.answers import answer, softmax
-from fev4b_vllm.compiler import Compiler
+from fev4b_vllm.api.answers import answer, softmax
+from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse
 from fev4b_vllm.engine.client import EngineProcess
-from fev4b_vllm.engine.protocol import Engine, EngineInfo, Logits, Prompt
+from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits, Prompt
 from fev4b_vllm.engine.requirements import check_requirements
 from fev4b_vllm.errors import InferenceError, Unavailable
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.offload import Offloader
 from fev4b_vllm.prompt import prompter_for
-from fev4b_vllm.schema import DecisionRequest, DecisionResponse
+from fev4b_vllm.serving.admission import Admission
+from fev4b_vllm.serving.compiler import Compiler
+from fev4b_vllm.serving.offload import Offloader
+from fev4b_vllm.serving.watchdog import Watchdog
 from fev4b_vllm.settings import EngineSettings, ModelSettings, QueueSettings
-from fev4b_vllm.watchdog import Watchdog
 
 Status = Literal["starting", "ready", "stalled", "draining", "stopped"]
 

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
-from fev4b_vllm.admission import Admission
-from fev4b_vllm.engine.protocol import Engine, EngineInfo, Prompt
+from fev4b_vllm.engine.interface import Engine, EngineInfo, Prompt
+from fev4b_vllm.serving.admission import Admission
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,11 @@
 """A request body to prompts, within this server's names and limits."""
 
-from fev4b_vllm import strict_json
-from fev4b_vllm.engine.protocol import Prompt
+from fev4b_vllm.api import strict_json
+from fev4b_vllm.api.schema import DecisionRequest, validate_request
+from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import prompter_for
-from fev4b_vllm.schema import DecisionRequest, validate_request
 from fev4b_vllm.settings import ModelSettings
 
 _ANY_MODEL = ("auto", "jev-latest")  # what gateways and the SDKs send by default

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fev4b_vllm.engine.protocol import EngineInfo
+from fev4b_vllm.engine.interface import EngineInfo
 from fev4b_vllm.errors import Overloaded
 from fev4b_vllm.settings import QueueSettings
 

@@ -1,0 +1,1 @@
+"""Requests, answers and their wire formats. Nothing here knows the model or the server."""

@@ -1,0 +1,1 @@
+"""The facade, which takes a typed request: compile, admit, score, answer."""
