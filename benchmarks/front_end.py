@@ -5,11 +5,12 @@ The server has one core. The load generator and the fake engine's process share 
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import os
+import statistics
 import tempfile
-import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,48 +18,58 @@ from typing import Any
 import psutil
 import uvloop
 
-from benchmarks.load import MIB, Peak, Pool, closed_loop, print_table, sized_request
-from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.serving.compiler import Compiler
-from fev4b_vllm.settings import ModelSettings
+from benchmarks.load import MIB, Peak, Pool, Run, closed_loop, print_table, sized_request
 from tests.support.package import build_package
 from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes
 
 QUESTIONS = json.loads((ROOT / "examples/typed-request.json").read_bytes())["questions"]
+
+# Tokens, clients, and whether the questions repeat
+CASES = [(200, 1, True), (200, 32, True), (200, 1, False), (200, 32, False), (1600, 1, True), (16000, 1, True)]
 
 
 def numbered(number: int) -> dict[str, Any]:
     return {name: each | {"instructions": f"{number:03} {each['instructions']}"} for name, each in QUESTIONS.items()}
 
 
-async def measure(server: Server, compiler: Compiler, seconds: float) -> None:
-    def compile_request(request: Any) -> int:
-        return len(compiler.compile(compiler.parse(json.dumps(request).encode()))[0].token_ids)
+async def run_once(server: Server, messages: Iterator[bytes], clients: int, seconds: float) -> Run:
+    pool = Pool(server.port)
+    run = await closed_loop(lambda: pool.succeed(next(messages)), clients, seconds)
+    pool.close()
+    return run
 
-    process, pool = psutil.Process(server.process.pid), Pool(server.port)
+
+async def round_trips(servers: list[Server], rounds: int, seconds: float) -> None:
+    def count_tokens(request: Any) -> int:
+        response = servers[0].post(request)
+        return response.json()["usage"]["input_tokens"] if response.is_success else MIB
+
     rows = []
-    cases = [(200, clients, repeat) for repeat in (True, False) for clients in (1, 32)]
-    for tokens, clients, repeat in [*cases, (1600, 1, True), (16000, 1, True)]:
-        request = sized_request(tokens, compile_request, numbered(0))
+    for tokens, clients, repeat in CASES:
+        request = sized_request(tokens, count_tokens, numbered(0))
         variants = (request | {"questions": numbered(0 if repeat else number)} for number in range(1000))
         messages = itertools.cycle([post_bytes(variant) for variant in variants])
+        runs: dict[Server, list[Run]] = {server: [] for server in servers}
+        for number in range(1 + rounds):
+            for server in reversed(servers) if number % 2 else servers:  # in turns, since the machine's speed drifts
+                runs[server].append(await run_once(server, messages, clients, seconds))
+        ours, *others = (each[1:] for each in runs.values())  # the first round warms up
 
-        async def call(messages: Iterator[bytes] = messages) -> None:
-            await pool.succeed(next(messages))
+        rates = [run.rate for run in ours]
+        median = sorted(ours, key=lambda run: run.rate)[rounds // 2]
+        row = [count_tokens(request), "repeated" if repeat else "new each time", clients, median.rate]
+        row += [f"{min(rates):,.0f} to {max(rates):,.0f}", median.p50_ms, median.p99_ms]
+        for theirs in others:
+            low, middle, high = statistics.quantiles(a.rate / b.rate for a, b in zip(ours, theirs, strict=True))
+            row.append(f"{middle:.2f} ({low:.2f} to {high:.2f})")
+        rows.append(row)
+    header = ["tokens", "questions", "clients", "requests/s", "range", "p50 ms", "p99 ms"]
+    print_table(header + ["over the other's (quartiles)"] * (len(servers) - 1), rows)
 
-        await closed_loop(call, clients, 0.5)
-        runs = sorted([await closed_loop(call, clients, seconds) for _ in range(5)], key=lambda run: run.rate)
-        tracemalloc.start()
-        count = compile_request(request)
-        heap = tracemalloc.get_traced_memory()[1] / 1024
-        tracemalloc.stop()
-        spread = f"{runs[0].rate:,.0f} to {runs[-1].rate:,.0f}"
-        asked = "repeated" if repeat else "new each time"
-        rows.append([count, asked, clients, runs[2].rate, spread, runs[2].p50_ms, runs[2].p99_ms, heap])
-    print_table(["tokens", "questions", "clients", "requests/s", "range of 5", "p50 ms", "p99 ms", "heap KiB"], rows)
 
-    # Bodies this large are tokenized whole and then refused. They show the tokenizer's own memory too.
-    rows = []
+async def huge_bodies(server: Server) -> None:
+    """Bodies this large are tokenized whole and then refused. They show the tokenizer's own memory too."""
+    process, pool, rows = psutil.Process(server.process.pid), Pool(server.port), []
     for size in (MIB // 10, MIB):
         message = post_bytes(noul_request("a b " * (size // 4 - 30)))
         before = process.memory_info().rss
@@ -75,16 +86,21 @@ async def measure(server: Server, compiler: Compiler, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="checkpoint/tokenizer.json of the Fev package")
-    parser.add_argument("--seconds", type=float, default=2, help="of each run")
+    parser.add_argument("--beside", type=Path, help="a checkout of another commit, to be measured in turns with this")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=0.5, help="of each run")
     arguments = parser.parse_args()
     first, *_, last = sorted(os.sched_getaffinity(0))
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = ModelSettings.of(model_dir=build_package(Path(scratch), tokenizer=arguments.tokenizer))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        build_package(Path(scratch), tokenizer=arguments.tokenizer)
         os.sched_setaffinity(0, {first})
-        with Server(FAKE, "--model-dir", scratch) as server:
-            for pid in (0, *(child.pid for child in server.children)):
-                os.sched_setaffinity(pid, {last})
-            uvloop.run(measure(server, Compiler(load_model(settings), settings, 16384), arguments.seconds))
+        checkouts = filter(None, [ROOT, arguments.beside])
+        servers = [stack.enter_context(Server(FAKE, "--model-dir", scratch, cwd=each)) for each in checkouts]
+        for pid in (0, *(child.pid for server in servers for child in server.children)):
+            os.sched_setaffinity(pid, {last})
+        uvloop.run(round_trips(servers, arguments.rounds, arguments.seconds))
+        for server in servers:
+            uvloop.run(huge_bodies(server))
 
 
 if __name__ == "__main__":

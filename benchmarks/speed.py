@@ -33,6 +33,7 @@ from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.files import weight_shapes
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.orphans import ENGINE_VARIABLE
+from fev4b_vllm.progress import FOLDER_VARIABLE
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from tests.support.package import FULL_WIDTH, build_package
@@ -62,11 +63,13 @@ async def transformers_baseline(model: Model, arguments: argparse.Namespace) -> 
 
 @asynccontextmanager
 async def bare_engine(model: Model, arguments: argparse.Namespace) -> AsyncIterator[System]:
-    os.environ |= engine_environment()
+    settings = read_flags(EngineSettings, arguments)
+    os.environ |= engine_environment(settings, Path(tempfile.gettempdir()))
+    del os.environ[FOLDER_VARIABLE]  # nothing watches its progress
     del os.environ[ENGINE_VARIABLE]  # this process group isn't the engine's to end
     from fev4b_vllm.engine.child.vllm_engine import VllmEngine
 
-    engine = VllmEngine(model, read_flags(EngineSettings, arguments))
+    engine = VllmEngine(model, settings)
     try:
         await engine.start()
         yield os.getpid(), lambda case: engine.score([case[1]])

@@ -61,6 +61,10 @@ class InferenceError(FevError):
     """The engine died, or returned something that isn't an answer."""
 
 
+class CallersDropped(FevError):
+    """The server stopped before it had answered all that it had accepted."""
+
+
 class InputError(FevError):
     """A tool's file or flag can't be used."""
 

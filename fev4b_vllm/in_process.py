@@ -1,54 +1,77 @@
 """`Fev4B`: the decider on an event loop of its own, for use from any thread or loop."""
 
 import asyncio
-import json
 import os
+import selectors
 import threading
 import weakref
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
 from typing import Any, Self
 
-from pydantic import BaseModel
+from tqdm.auto import tqdm
 
-from fev4b_vllm.api.schema import DecisionResponse
-from fev4b_vllm.errors import InvalidRequest, Unavailable
+from fev4b_vllm.api.python_values import as_document
+from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, validate_request
+from fev4b_vllm.errors import InvalidRequest, StartupError, Unavailable
+from fev4b_vllm.keywords import errors_name_keywords
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import EngineSettings, ModelSettings
+
+_LOOKAHEAD = 256  # requests under way for each replica in `decide_many`: two full steps of short ones
 
 
 class Fev4B:
     """Loads a model, checks it and answers System One requests, without HTTP.
 
-    Keywords are the server's model and engine flags, such as `model=`, `question_mode=` or `tensor_parallel_size=`.
+    Keywords are the server's model and engine flags, such as `model=`, `device=` or `tensor_parallel_size=`.
     Concurrent calls are batched.
     """
 
-    def __init__(self, model_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        engine = {name: settings.pop(name) for name in EngineSettings.model_fields if name in settings}
-        self._decider = Decider.load(ModelSettings.of(model_dir=model_dir, **settings), EngineSettings.of(**engine))
-        self._loop = asyncio.new_event_loop()
+    def __init__(self, directory: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        with errors_name_keywords():
+            self._decider = Decider.load(*_read_keywords(directory, settings))
+        # Not epoll, whose state a forked child would share, and could clear when it exits.
+        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         thread = threading.Thread(target=self._loop.run_forever, name="fev4b", daemon=True)
         thread.start()
         self._lock = threading.Lock()
-        self._close = weakref.finalize(self, _shut_down, self._decider, self._loop, thread)
+        self._owner = os.getpid()
+        self._close = weakref.finalize(self, _shut_down, self._decider, self._loop, thread, self._owner)
         try:
-            asyncio.run_coroutine_threadsafe(self._decider.start(), self._loop).result()
+            with errors_name_keywords():
+                self._replicas = asyncio.run_coroutine_threadsafe(self._decider.start(), self._loop).result().replicas
         except BaseException:
             self.close()
             raise
 
-    def decide(self, request: Mapping[str, Any]) -> DecisionResponse:
-        """The response that POST /v1/systemone would give, as a dict."""
-        return self._submit(request).result()
+    def decide(
+        self, state: Any = None, questions: Mapping[str, Any] | None = None, *, request: Mapping[str, Any] | None = None
+    ) -> DecisionResponse:
+        """`decide(state, questions)` or `decide(request)`: what POST /v1/systemone would give, as a dict."""
+        return self._submit(_one_request(state, questions, request)).result()
 
-    async def adecide(self, request: Mapping[str, Any]) -> DecisionResponse:
-        return await asyncio.wrap_future(self._submit(request))
+    async def adecide(
+        self, state: Any = None, questions: Mapping[str, Any] | None = None, *, request: Mapping[str, Any] | None = None
+    ) -> DecisionResponse:
+        return await asyncio.wrap_future(self._submit(_one_request(state, questions, request)))
+
+    def decide_many(
+        self, requests: Iterable[Mapping[str, Any]], *, progress: bool = False
+    ) -> Iterator[DecisionResponse | InvalidRequest]:
+        """Each request's response, in order, or its `InvalidRequest`. Any other error is raised in its place."""
+        self._require_owner()
+        if isinstance(requests, str) or hasattr(requests, "keys"):  # one request, or a whole DataFrame
+            raise TypeError("decide_many takes a list or generator of requests, each with `state` and `questions`.")
+        results = self._results(requests)
+        return _with_bar(results, len(requests) if isinstance(requests, Sized) else None) if progress else results
 
     def close(self) -> None:
-        """Stop the engine and free the GPU. Calls still running fail."""
-        with self._lock:
-            self._close()
+        """Stop the engine and free the GPU. Calls still running fail. In a forked child, it does nothing."""
+        if os.getpid() == self._owner:
+            with self._lock:
+                self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -56,29 +79,93 @@ class Fev4B:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(self, request: Mapping[str, Any]) -> Future[DecisionResponse]:
-        body = _to_json(request)  # one way in, so that the rules are those of HTTP
+    def _require_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise Unavailable(
+                "This Fev4B belongs to the process that this one was forked from. "
+                "Use decide_many or threads there, or call a server from several processes."
+            )
+
+    def _submit(self, request: object) -> Future[DecisionResponse]:
+        self._require_owner()
+        try:
+            valid = validate_request(as_document(request))
+        except InvalidRequest as error:
+            return _failed(error)
         with self._lock:
             if not self._close.alive:
                 raise Unavailable("This Fev4B is closed.")
-            return asyncio.run_coroutine_threadsafe(self._decider.decide(body), self._loop)
+            return asyncio.run_coroutine_threadsafe(_decide(self._decider, valid), self._loop)
+
+    def _results(self, requests: Iterable[object]) -> Iterator[DecisionResponse | InvalidRequest]:
+        under_way: deque[Future[DecisionResponse]] = deque()
+        try:
+            for future in self._submit_each(requests):
+                under_way.append(future)
+                while under_way and (under_way[0].done() or len(under_way) >= _LOOKAHEAD * self._replicas):
+                    yield self._outcome(under_way.popleft())
+            while under_way:
+                yield self._outcome(under_way.popleft())
+        finally:
+            if os.getpid() == self._owner:
+                for future in under_way:
+                    future.cancel()
+
+    def _submit_each(self, requests: Iterable[object]) -> Iterator[Future[DecisionResponse]]:
+        try:
+            yield from map(self._submit, requests)
+        except Exception as error:  # it waits its turn, so that the results before it aren't lost
+            yield _failed(error)
+
+    def _outcome(self, future: Future[DecisionResponse]) -> DecisionResponse | InvalidRequest:
+        self._require_owner()
+        try:
+            return future.result()
+        except InvalidRequest as error:
+            return error.with_traceback(None)  # its frames would keep the request alive
 
 
-def _to_json(request: Mapping[str, Any]) -> bytes:
-    def plain(value: object) -> Any:
-        if isinstance(value, BaseModel):  # the SDK's Noul, Choice and Score, or a caller's own state
-            return value.model_dump(mode="json")
-        if isinstance(value, Mapping):
-            return dict(value)
-        raise TypeError(f"A {type(value).__name__} can't be written as JSON")
-
-    try:
-        return json.dumps(request, default=plain).encode()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest.at([], "json_invalid", str(error)) from None
+def _read_keywords(directory: object, keywords: dict[str, Any]) -> tuple[ModelSettings, EngineSettings]:
+    if unknown := keywords.keys() - ModelSettings.model_fields.keys() - EngineSettings.model_fields.keys():
+        raise StartupError(f"Unknown keyword: {min(unknown)}")
+    if directory is not None and keywords.setdefault("model_dir", directory) is not directory:
+        raise StartupError("Give the model's folder once: as directory or as model_dir.")
+    engine = {name: keywords.pop(name) for name in EngineSettings.model_fields if name in keywords}
+    return ModelSettings.of(**keywords), EngineSettings.of(**engine)
 
 
-def _shut_down(decider: Decider, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+def _one_request(state: object, questions: object, request: object) -> object:
+    if request is not None and (state is not None or questions is not None):
+        raise TypeError("Give a whole request, or a state and questions, but not both.")
+    if questions is not None:
+        return {"state": state, "questions": questions}
+    return state if request is None else request
+
+
+async def _decide(decider: Decider, request: DecisionRequest) -> DecisionResponse:
+    with errors_name_keywords():
+        return await decider.decide(request)
+
+
+def _failed(error: Exception) -> Future[DecisionResponse]:
+    future: Future[DecisionResponse] = Future()
+    future.set_exception(error)
+    return future
+
+
+def _with_bar(
+    results: Iterator[DecisionResponse | InvalidRequest], total: int | None
+) -> Iterator[DecisionResponse | InvalidRequest]:
+    with tqdm(total=total, unit="request") as bar:
+        for result in results:
+            bar.update()
+            yield result
+
+
+def _shut_down(decider: Decider, loop: asyncio.AbstractEventLoop, thread: threading.Thread, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+
     async def close() -> None:
         await decider.close()
         others = asyncio.all_tasks() - {asyncio.current_task()}

@@ -1,9 +1,10 @@
 """What a user may set. The command line's flags and `Fev4B`'s keywords both come from these classes."""
 
+import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from fev4b_vllm.errors import StartupError
 
@@ -32,6 +33,9 @@ class ModelSettings(Settings):
     revision: str | None = Field(None, description="branch, tag or commit of --model")
     adaptation_dir: Path | None = Field(None, description="an overlay that replaces Fev's adapter and temperature")
     served_model_name: str | None = Field(None, min_length=1, description="the name in requests and responses")
+    model_alias: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], description="another name that requests may use, such as jev-1.13.0; repeatable"
+    )
     question_mode: Literal["joint", "separate"] = Field(
         "joint", description="one sequence for a request's questions, or one for each"
     )
@@ -41,15 +45,25 @@ class ModelSettings(Settings):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.model_dir is None) == (self.model is None):
-            raise ValueError("Give either --model-dir DIR or --model HUB_ID.")
+            raise ValueError("Give either a folder (--model-dir) or a Hub id (--model).")
         if self.revision and not self.model:
             raise ValueError("--revision goes with --model.")
         return self
 
 
+def _device_name(device: object) -> str:
+    name = str(device)  # a torch.device too
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
+        raise ValueError("Write it like cuda:0, cuda or cpu.")
+    return name
+
+
 class EngineSettings(Settings):
     """vLLM engine (only the flags that keep answers right)"""
 
+    device: Annotated[str, BeforeValidator(_device_name)] | None = Field(
+        None, description="cuda:N for the first GPU to use, or cpu (default: cuda:0, or cpu with vLLM's CPU build)"
+    )
     tensor_parallel_size: int = Field(1, ge=1, description="GPUs that share one copy of the model")
     data_parallel_size: int = Field(1, ge=1, description="copies of the model")
     max_model_len: int | None = Field(
@@ -65,19 +79,53 @@ class EngineSettings(Settings):
     enforce_eager: bool | None = Field(
         None, description="no compilation, CUDA graphs or Fev's fast kernels (default: on CPU only)"
     )
+    execution: Literal["reference", "compiled"] | None = Field(
+        None, description="the reference server's flag: reference is --enforce-eager, and compiled is our default"
+    )
     quantization: Literal["fp8"] | None = Field(None, description="for chat models only; lossy: changes probabilities")
     distributed_executor_backend: Literal["mp", "ray"] | None = Field(None, description="ray spans several hosts")
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.execution and self.enforce_eager is not None:
+            raise ValueError("--execution and --enforce-eager choose the same thing. Give one of them.")
+        if self.first_gpu and self.distributed_executor_backend == "ray":
+            raise ValueError("Ray chooses the GPUs itself. Leave --device out.")
+        return self
+
+    @property
+    def eager(self) -> bool | None:
+        return True if self.execution == "reference" else self.enforce_eager
+
+    @property
+    def first_gpu(self) -> int:
+        return int((self.device or "").partition(":")[2] or 0)
+
+    @property
+    def workers(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
 
 
 class QueueSettings(Settings):
     """Load"""
 
-    max_queued_requests: int = Field(1024, ge=1, description="requests waiting or running before a 429")
-    max_queued_tokens: int | None = Field(
-        None, ge=1, description="tokens waiting or running before a 429 (default: 3 s at the measured speed)"
+    queue_timeout: float = Field(9, gt=0, description="a request that can't be answered in this many seconds gets 429")
+    max_queued_requests: int | None = Field(
+        None, ge=1, description="requests waiting or running before a 429 (default: no limit)"
     )
-    queue_timeout: float = Field(8, gt=0, description="seconds that a request may wait for the engine")
-    stall_timeout: float = Field(30, gt=0, description="seconds that the engine may be overdue before probes fail")
+    stall_timeout: float = Field(30, gt=0, description="seconds without progress before the probes fail")
+
+
+def _origin(origin: str) -> str:
+    """As a browser writes it."""
+    written = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?/?", origin.lower())
+    if written:
+        scheme, host, port = written.groups("")
+        is_default = (scheme, port) in (("http", ":80"), ("https", ":443"))
+        return f"{scheme}://{host}{'' if is_default else port}"
+    if origin != "*":
+        raise ValueError("Write it like https://app.example.com or http://localhost:3000, without a path. Or give *.")
+    return origin
 
 
 class HttpSettings(Settings):
@@ -87,5 +135,8 @@ class HttpSettings(Settings):
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
     no_auth: bool = Field(False, description="listen beyond loopback without a key, because a proxy checks callers")
     allowed_host: list[str] = Field([], description="a Host header that a keyless loopback server accepts; repeatable")
+    allowed_origin: list[Annotated[str, AfterValidator(_origin)]] = Field(
+        [], description="a site whose pages may call from a browser, such as http://localhost:3000; repeatable"
+    )
     read_timeout: float = Field(10, gt=0, description="seconds for a request's headers and body to arrive")
     drain_timeout: float = Field(60, gt=0, description="seconds for accepted requests to finish after SIGTERM")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.server import FAKE, Server
+from tests.support.server import FAKE, Control, Server
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -57,28 +57,6 @@ def fake(package):
     """One server with the fake engine, for tests that leave it as it is."""
     with Server(FAKE, "--model-dir", package) as server:
         yield server
-
-
-class Control:
-    """Steers the fake engine."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        folder.mkdir()
-        (folder / "started").touch()
-
-    def hold(self):
-        (self.folder / "hold").touch()
-
-    def release(self):
-        (self.folder / "hold").unlink(missing_ok=True)
-
-    def fault(self, kind):
-        (self.folder / "fault").write_text(kind)
-
-    @property
-    def started(self):
-        return list(map(int, (self.folder / "started").read_text().split()))
 
 
 @pytest.fixture

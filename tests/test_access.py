@@ -26,7 +26,17 @@ def raw(server, line, headers="Host: localhost\r\n"):
 
 @pytest.mark.parametrize("method", ["GET", "POST", "OPTIONS", "DELETE"])
 def test_every_other_route_needs_the_key(keyed, method):
-    paths = ["/v1/systemone", "/v1/models", "/metrics", "/openapi.json", "/", "/nothing", "//metrics", "/health/"]
+    paths = [
+        "/v1/systemone",
+        "/v1/decisions",
+        "/v1/models",
+        "/metrics",
+        "/openapi.json",
+        "/",
+        "/nothing",
+        "//metrics",
+        "/health/",
+    ]
     paths += ["/health/../metrics", "/%6detrics", "/metrics?/health", "http://localhost/metrics"]
     for path in paths + ([] if method == "GET" else ["/health", "/ready"]):
         for host in ("localhost", "localhost/health?", "localhost/ready#"):
@@ -65,6 +75,43 @@ def test_a_foreign_host_header(start_fake):
         assert response.status_code == 403 and "--allowed-host" in response.text
 
 
+def preflight(server, origin):
+    asked = "Access-Control-Request-Method: POST\r\nAccess-Control-Request-Headers: authorization,content-type\r\n"
+    return raw(server, "OPTIONS /v1/systemone", f"Host: localhost\r\nOrigin: {origin}\r\n{asked}")
+
+
+def test_no_site_may_call_by_default(fake):
+    origin = "http://localhost:3000"
+    for response in (preflight(fake, origin), fake.post(noul_request(), headers={"origin": origin})):
+        assert "access-control-allow-origin" not in response.headers
+
+
+def test_allowed_origins(start_fake):
+    flags = ("--allowed-origin", "https://App.example:443/", "--allowed-origin", "http://localhost:3000")
+    server = start_fake(*flags, env={"FEV_API_KEY": KEY})
+    for origin in ("https://app.example", "http://localhost:3000"):
+        asked = preflight(server, origin)
+        assert asked.headers["access-control-allow-headers"] == "authorization,content-type"
+        answered = server.post(noul_request(), headers={"origin": origin})
+        keyless = server.post(noul_request(), headers={"origin": origin, "authorization": ""})
+        assert [each.status_code for each in (asked, answered, keyless)] == [200, 200, 401]
+        for response in (asked, answered, keyless):
+            assert response.headers["access-control-allow-origin"] == origin
+            assert response.headers["x-typesafe-request-id"]
+        assert "retry-after-ms" in answered.headers["access-control-expose-headers"]
+
+    for origin in ("https://app.example.other.example", "http://app.example", "http://localhost:3001", "null"):
+        refused = preflight(server, origin)
+        assert refused.status_code == 403 and "--allowed-origin" in refused.json()["detail"]["message"]
+        for response in (refused, server.post(noul_request(), headers={"origin": origin})):
+            assert "access-control-allow-origin" not in response.headers
+
+
+def test_any_origin(start_fake):
+    server = start_fake("--allowed-origin", "*")
+    assert preflight(server, "https://any.example").headers["access-control-allow-origin"] == "*"
+
+
 def test_beyond_loopback_needs_a_key_or_no_auth():
     environment = {name: value for name, value in os.environ.items() if name != "FEV_API_KEY"}
     command = [*FAKE, "--model-dir", "/no/such/model", "--host", "0.0.0.0", "--port", "0"]
@@ -92,13 +139,14 @@ def test_no_text_and_no_key_in_logs_or_metrics(start_fake, engine):
         server.post(request, headers={"authorization": "Bearer CANARY"}),
         server.http.get("/CANARY"),
         server.http.put("/v1/systemone", json=request),
-        server.http.post("/v1/systemone", content=iter([b"CANARY"]), headers=json_type),
+        raw(server, "POST /v1/systemone", f"Authorization: Bearer {KEY}\r\nHost: CANARY\r\n"),
         server.post(noul_request("CANARY" * 200_000)),
         server.post(request, headers={"content-type": "text/CANARY"}),
         server.http.post("/v1/systemone", content=b"CANARY", headers=json_type),
         server.post(request | {"CANARY": 1}),
         server.post(request | {"model": "CANARY"}),
         server.post(noul_request("CANARY" * 5000)),
+        server.http.post("/v1/decisions", json={"input": "CANARY", "questions": [{"type": "CANARY"}]}),
     ]
     engine.hold()
     held = server.begin(request)
@@ -116,7 +164,7 @@ def test_no_text_and_no_key_in_logs_or_metrics(start_fake, engine):
     server.process.wait(10)
 
     statuses = [response.status_code for response in responses]
-    assert statuses == [200, 400, 400, 401, 404, 405, 411, 413, 415, 422, 422, 422, 422, 429, 500, 500, 500]
+    assert statuses == [200, 400, 400, 401, 404, 405, 411, 413, 415, 422, 422, 422, 422, 400, 429, 500, 500, 500]
     assert "RuntimeError" in server.log
     assert "CANARY" not in server.log + metrics
     for response in responses:

@@ -1,9 +1,10 @@
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.server import REAL
+from tests.support.server import FAKE, REAL, ROOT, Server, noul_request
 
 
 def test_help_and_the_front_end_load_neither_torch_nor_vllm():
@@ -18,7 +19,12 @@ def test_help_and_the_front_end_load_neither_torch_nor_vllm():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "Give either --model-dir DIR or --model HUB_ID"),
+        ([], "Give either a folder (--model-dir) or a Hub id (--model)"),
+        (["--model-dir", ".", "--device", "mps"], "--device: Write it like cuda:0"),
+        (["--model-dir", ".", "--execution", "compiled", "--enforce-eager"], "Give one of them"),
+        (["--model-dir", ".", "--device", "cuda:1", "--distributed-executor-backend", "ray"], "Leave --device out"),
+        (["--model-dir", ".", "--allowed-origin", "app.example"], "--allowed-origin: Write it like https://"),
+        (["--model-dir", ".", "--allowed-origin", "https://app.example/page"], "without a path"),
         (["--model-dir", ".", "--revision", "v1"], "--revision goes with --model"),
         (["--model-dir", ".", "--max-num-seqs", "0"], "--max-num-seqs: Input should be greater"),
         (["--model-dir", ".", "--port", "http"], "--port: Input should be a valid integer"),
@@ -31,3 +37,20 @@ def test_bad_arguments_get_one_message(flags, message, tmp_path):
     result = subprocess.run([*REAL, *flags], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 2
     assert message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_model_in_the_scripts_folder_is_the_default(package_copy, tmp_path):
+    script = shutil.copy(ROOT / "server.py", package_copy)
+    elsewhere = subprocess.run(
+        [sys.executable, script, "--model-dir", ".", "--port", "0"], cwd=tmp_path, capture_output=True
+    )
+    assert b"holds no model" in elsewhere.stderr
+    with Server([sys.executable, script], cwd=tmp_path, wait="Loading fev-4b") as server:
+        assert server.http.get("/v1/models").json()["models"][0]["name"] == "fev-4b"
+
+
+def test_the_references_command_line(package, fake):
+    flags = ("--model-dir", package, "--host", "localhost", "--device", "cuda:1", "--execution", "compiled")
+    with Server(FAKE, *flags, env={"CUDA_VISIBLE_DEVICES": "4,6,7"}) as server:
+        assert server.children[0].environ()["CUDA_VISIBLE_DEVICES"] == "6"
+        assert server.decide(noul_request() | {"model": "fev-4b"}) == fake.decide(noul_request())

@@ -3,6 +3,7 @@
 import signal
 import socket
 import subprocess
+import time
 
 import pytest
 
@@ -35,10 +36,34 @@ def test_a_stall_fails_the_probes_until_it_ends(start_fake, engine):
     server.decide(noul_request())
 
 
-def test_a_long_prompt_is_no_stall(start_fake):
-    server = start_fake("--stall-timeout", 0.4, env={"FAKE_SPEED": "2000"})
-    server.decide(noul_request("~" * 4000))
+def test_a_long_prompt_on_a_machine_that_has_slowed_is_no_stall(start_fake, engine):
+    server = start_fake("--stall-timeout", 0.4, env={"FAKE_SPEED": "32000"})
+    engine.set_speed(32000 / 16)
+    server.decide(noul_request("~" * 6000))
     assert "stalled" not in server.log
+
+
+def test_a_stall_in_the_middle_of_a_prompt_is_caught_though_callers_come_and_go(start_fake, engine):
+    server = start_fake("--stall-timeout", 1, env={"FAKE_SPEED": "2000"})
+    caller = server.begin(noul_request("~" * 1000))
+    wait_for(lambda: engine.started)
+    engine.hold()
+
+    def replace_the_caller():
+        nonlocal caller
+        time.sleep(0.6)
+        leaving, caller = caller, server.begin(noul_request())
+        leaving.close()
+        return "stalled" in server.log
+
+    wait_for(replace_the_caller)
+    assert server.process.wait(10) == 3
+
+
+def test_an_idle_engine_that_hangs_is_caught(start_fake):
+    server = start_fake("--stall-timeout", 0.3)
+    server.children[0].suspend()
+    assert server.process.wait(15) == 3
 
 
 def test_a_lasting_stall_ends_the_server(start_fake, engine):
@@ -54,7 +79,7 @@ def test_a_lasting_stall_ends_the_server(start_fake, engine):
 
 
 def test_engine_death_fails_running_and_queued_callers(start_fake, engine):
-    server = start_fake("--max-queued-tokens", 10_000, env={"FAKE_SPEED": "50"})
+    server = start_fake(env={"FAKE_SPEED": "50"})
     engine.hold()
     callers = [server.begin(noul_request()) for _ in range(3)]
     server.wait_accepted(3)
@@ -82,6 +107,7 @@ def test_a_signal_drains(start_fake, engine, number):
     server.wait_accepted(3)
     server.process.send_signal(number)
     wait_for(lambda: probes(server) == (200, 503))
+    server.process.terminate()  # as a launcher passes it on
     assert server.post(noul_request()).status_code == 503
     engine.release()
     assert [read_response(each).status_code for each in accepted] == [200] * 3
@@ -89,14 +115,22 @@ def test_a_signal_drains(start_fake, engine, number):
     assert all(map(is_gone, children))
 
 
-def test_the_drain_has_a_limit(start_fake, engine):
-    server = start_fake("--drain-timeout", 0.2)
+@pytest.mark.parametrize("ending", ["timeout", "second Ctrl-C"])
+def test_a_drain_that_drops_callers(start_fake, engine, ending):
+    server = start_fake("--drain-timeout", 0.5 if ending == "timeout" else 600, env={"FAKE_SPEED": "50"})
+    children = server.children
     engine.hold()
-    stuck = server.begin(noul_request())
-    server.wait_accepted(1)
-    server.process.terminate()
-    assert read_response(stuck).status_code == 500
-    assert server.process.wait(10) == 0
+    running_and_waiting = [server.begin(noul_request()) for _ in range(2)]
+    server.wait_accepted(2)
+    server.process.send_signal(signal.SIGINT)
+    if ending != "timeout":
+        wait_for(lambda: "Draining" in server.log)
+        server.process.send_signal(signal.SIGINT)
+    for response in map(read_response, running_and_waiting):
+        assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+    assert server.process.wait(10) == 4
+    assert "got a 503: 2." in server.log
+    assert all(map(is_gone, children))
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])

@@ -2,8 +2,6 @@
 
 import json
 import math
-import re
-import socket
 import tracemalloc
 
 import pytest
@@ -64,21 +62,54 @@ def test_models(fake):
     (model,) = fake.http.get("/v1/models").json()["models"]
     assert (model["name"], model["output_modality"]) == ("fev-4b", "probabilistic_decision")
     assert "Fev-4B 0.2.1" in model["description"]
-    assert re.fullmatch(r"\d{4}-\d\d-\d\d", model["release_date"])
+    assert model["release_date"] == "2026-10-24"
 
 
 def test_model_names_and_gateway_fields_change_nothing(fake):
     expected = fake.decide(noul_request())
-    extras = [{"model": name} for name in ("fev-4b", "auto", "jev-latest", None)]
-    extras += [{name: {"any": 1}} for name in ("user", "session_id", "trace", "provider", "metadata")]
-    assert [fake.decide(noul_request() | extra) for extra in extras] == [expected] * 9
-    assert "fev-4b, auto, jev-latest" in error(fake.post(noul_request() | {"model": "gpt"}), 422)["msg"]
+    ignored = ("user", "session_id", "trace", "provider", "metadata", "request_id", "keep_alive", "cache_salt")
+    extras = [{"model": name} for name in ("fev-4b", "murabcd/fev-4b", "auto", "jev-latest", None)]
+    extras += [{name: {"any": 1}} for name in ignored]
+    extras += [{name: empty} for name in ("images", "assets") for empty in (None, [], {})]
+    extras += [{"temperature": neutral} for neutral in (None, 1, 1.0)]
+    assert [fake.decide(noul_request() | extra) for extra in extras] == [expected] * len(extras)
+    message = error(fake.post(noul_request() | {"model": "jev-1.13.0"}), 422)["msg"]
+    assert "fev-4b, murabcd/fev-4b, auto, jev-latest" in message and "--model-alias" in message
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [
+        {"type": "image_url", "image_url": {"url": "https://shop.example/SECRET.png"}},
+        {"type": "input_image", "image_url": "data:image/png;base64,SECRET"},
+        {"type": "input_image", "file_id": "SECRET"},
+        {"type": "image", "source": {"type": "base64", "data": "SECRET"}},
+    ],
+    ids=lambda picture: "-".join(picture),
+)
+def test_a_picture_is_refused_wherever_it_is(fake, picture):
+    parts = [{"type": "text", "text": "Is it broken?"}, picture]
+    messages = [{"role": "user", "content": parts}]
+    for state in (picture, parts, messages, {"messages": messages}):
+        response = fake.post(noul_request(state))
+        problem = error(response, 422)
+        assert problem["loc"] == ["body", "state"] and "no images" in problem["msg"]
+        assert "SECRET" not in response.text
+    assert error(fake.post(with_question(type="noul", instructions=parts)), 422)["type"] == "image_unsupported"
+
+
+def test_data_about_pictures_is_answered(fake):
+    url = "https://shop.example/1.png"
+    fake.decide(noul_request([{"type": "text", "text": url}, {"type": "product", "image_url": url}]))
+    fake.decide(noul_request([{"type": "image", "source": url}, {"type": "image_url", "label": "Avatar"}]))
 
 
 @pytest.mark.parametrize(
     ("request_", "path"),
     [
         *((noul_request() | {name: "SECRET"}, [name]) for name in ("images", "assets", "temperature", "stat")),
+        *((noul_request() | {"temperature": value}, ["temperature"]) for value in (0, 0.7, True, "1")),
+        (noul_request() | {"images": ["SECRET"]}, ["images"]),
         *((noul_request(state), ["state"]) for state in (None, 5, True)),
         ({"state": "SECRET"}, ["questions"]),
         ({"state": "s", "questions": {}}, ["questions"]),
@@ -107,7 +138,7 @@ def test_box_questions_are_refused_by_name(fake):
 
 
 def nested(depth):
-    return noul_request(json.loads("[" * (depth - 1) + "]" * (depth - 1)))
+    return json.loads("[" * depth + "1" + "]" * depth)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +147,8 @@ def nested(depth):
         (64, lambda n: {"state": "", "questions": {str(i): {"type": "noul"} for i in range(n)}}),
         (255, lambda n: with_question(type="choice", criteria=dict.fromkeys(map(str, range(n))))),
         (255, lambda n: with_question(type="score", criteria=["x"] * n)),
-        (32, nested),
+        (32, lambda n: noul_request(nested(n))),
+        (32, lambda n: with_question(type="choice", criteria={"a": nested(n)})),
     ],
 )
 def test_limits(fake, limit, build):
@@ -129,7 +161,7 @@ def test_the_token_limit(fake):
     assert fake.decide(noul_request("~" * room))["usage"]["input_tokens"] == 16384
     problem = error(fake.post(noul_request("~" * (room + 1))), 422)
     assert problem["type"] == "max_tokens_exceeded"
-    assert all(part in problem["msg"] for part in ("max_tokens_exceeded", "16385", "16384"))
+    assert all(part in problem["msg"] for part in ("max_tokens_exceeded", "16385", "16384", "--max-model-len"))
 
 
 def test_the_size_limit(fake):
@@ -152,7 +184,8 @@ def test_the_question_limit_can_be_raised(start_fake):
     server = start_fake("--max-questions", 128)
     questions = {str(index): {"type": "noul"} for index in range(128)}
     assert len(server.decide({"state": "", "questions": questions})["answers"]) == 128
-    error(server.post({"state": "", "questions": questions | {"more": {"type": "noul"}}}), 422)
+    problem = error(server.post({"state": "", "questions": questions | {"more": {"type": "noul"}}}), 422)
+    assert "128 (--max-questions)" in problem["msg"]
 
 
 def test_separate_mode(fake, start_fake):
@@ -166,6 +199,7 @@ def test_separate_mode(fake, start_fake):
     questions["card"]["instructions"] += "~"
     problem = error(server.post({"state": "~", "questions": questions}), 422)
     assert problem["type"] == "max_tokens_exceeded" and f"{total + 1} tokens" in problem["msg"]
+    assert "--max-request-tokens" in problem["msg"]
 
 
 def js_style_frame(plain):
@@ -197,7 +231,6 @@ def test_equivalent_bodies(fake, body, headers):
         (b"", {"content_encoding": "zstd"}, 400),
         (js_style_frame(BODY)[:-2], {"content_encoding": "zstd"}, 400),
         (zstandard.compress(BODY) + b"junk", {"content_encoding": "zstd"}, 400),
-        ([BODY], {}, 411),
         (BODY, {"content_type": "multipart/form-data; boundary=x"}, 415),
         (BODY, {"content_type": "text/plain"}, 415),
         (BODY, {"content_encoding": "gzip"}, 415),
@@ -208,13 +241,17 @@ def test_equivalent_bodies(fake, body, headers):
     ids=lambda value: repr(value)[:32],
 )
 def test_bad_bodies(fake, body, headers, status):
-    error(send(fake, iter(body) if isinstance(body, list) else body, **headers), status)
+    error(send(fake, body, **headers), status)
+
+
+def test_only_a_request_with_files_is_told_about_images(fake):
+    for headers in ({}, {"content-type": "application/x-www-form-urlencoded"}):
+        message = error(fake.http.post("/v1/systemone", content=BODY, headers=headers), 415)["message"]
+        assert "Content-Type: application/json" in message and "image" not in message
+    assert "images" in error(send(fake, BODY, content_type="multipart/form-data; boundary=x"), 415)["message"]
 
 
 def test_faults_below_the_framework_are_json_too(fake):
-    short = fake.connect(post_bytes(BODY, length=len(BODY) + 1))
-    short.shutdown(socket.SHUT_WR)
-    assert "shorter" in error(read_response(short), 400)["message"]
     error(read_response(fake.connect(b"not http\r\n\r\n")), 400)
     error(read_response(fake.connect(b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\n\r\n")), 411)
 

@@ -24,9 +24,14 @@ def test_schemathesis_finds_no_server_error_and_no_untruth(fake, tmp_path):
         "--phases",
         "examples,coverage,fuzzing",
     ]
+    # JSON Schema can't say that the choices' values must differ.
+    (tmp_path / "schemathesis.toml").write_text(
+        '[[operations]]\ninclude-path = "/v1/decisions"\n'
+        'checks.positive_data_acceptance.expected-statuses = ["200", "400"]\n'
+    )
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 5" in result.stdout
+    assert "Tested: 6" in result.stdout
 
 
 def test_the_example_is_accepted(fake):

@@ -101,6 +101,15 @@ def test_a_cpu_machine_needs_a_compiler_only_to_compile(machine):
         assert remedy in problem
 
 
+def test_the_device_needs_its_build(machine):
+    assert problems(device="cuda:1") == []
+    assert "--device=cpu needs vLLM's CPU build" in problems(device="cpu")[0]
+    machine.packages = CPU
+    assert problems(device="cpu") == []
+    with pytest.raises(StartupError, match='device="cuda:0" needs'):
+        Fev4B("fev-4b", device="cuda:0")
+
+
 def test_the_versions_are_those_that_the_extras_install():
     project = (ROOT / "pyproject.toml").read_text()
     assert f'cuda = ["vllm=={requirements.VLLM_VERSION}", "fla-core=={requirements.FLA_VERSION}"' in project

@@ -2,41 +2,50 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, WithJsonSchema
 from pydantic_core import ErrorDetails, PydanticCustomError
 from typing_extensions import TypedDict
 
+from fev4b_vllm.api.content import Content, Value
 from fev4b_vllm.errors import InvalidRequest, Problem
 
 MAX_OPTIONS = 255
-_MAX_PROBLEMS = 20
+MAX_PROBLEMS = 20
 
-_Content = str | dict[str, Any] | list[Any]
-
-
-def _content(value: object) -> _Content:
-    # One error for the union, where pydantic would give one for each member.
-    if not isinstance(value, str | dict | list):
-        raise PydanticCustomError("content_type", "Input should be a string, an object or an array")
-    return value
+_MESSAGES = {"extra_forbidden": "Unknown field", "model_type": "Input should be an object"}
 
 
-Content = Annotated[_Content, PlainValidator(_content, json_schema_input_type=_Content)]
+def _only_empty(value: object) -> None:
+    if value not in (None, [], {}):
+        raise PydanticCustomError("image_unsupported", "This model reads no images or other assets")
+
+
+def _only_one(value: object) -> None:
+    if value not in (None, 1) or value is True:
+        raise PydanticCustomError("temperature_unsupported", "A request can't set a temperature. Leave it out")
+
+
 Name = Annotated[str, Field(min_length=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
-Ignored = Annotated[Any, Field(description="Added by gateways. Ignored.")]
+Ignored = Annotated[None, PlainValidator(lambda _: None), Field(description="Can't change an answer. Ignored.")]
+NoAssets = Annotated[
+    None,
+    PlainValidator(_only_empty),
+    WithJsonSchema({"type": ["null", "array", "object"], "maxItems": 0, "maxProperties": 0}),
+]
+NoTemperature = Annotated[None, PlainValidator(_only_one), WithJsonSchema({"enum": [None, 1]})]
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-class NoulCriteria(_Strict):
+class NoulCriteria(Strict):
     true: Content | None = None
     false: Content | None = None
 
 
-class Noul(_Strict):
+class Noul(Strict):
     """A yes-or-no question."""
 
     type: Literal["noul"]
@@ -44,7 +53,7 @@ class Noul(_Strict):
     criteria: NoulCriteria | None = None
 
 
-class Choice(_Strict):
+class Choice(Strict):
     """One of several named options."""
 
     type: Literal["choice"]
@@ -52,7 +61,7 @@ class Choice(_Strict):
     criteria: dict[Name, Content | None] = Field(min_length=1, max_length=MAX_OPTIONS)
 
 
-class Score(_Strict):
+class Score(Strict):
     """A place on a scale of ordered levels."""
 
     type: Literal["score"]
@@ -63,7 +72,7 @@ class Score(_Strict):
 Question = Noul | Choice | Score
 
 
-class DecisionRequest(_Strict):
+class DecisionRequest(Strict):
     model: str | None = None
     state: Content
     questions: dict[Name, Annotated[Question, Field(discriminator="type")]] = Field(min_length=1)
@@ -72,6 +81,12 @@ class DecisionRequest(_Strict):
     trace: Ignored = None
     provider: Ignored = None
     metadata: Ignored = None
+    request_id: Ignored = None
+    keep_alive: Ignored = None
+    cache_salt: Ignored = None
+    images: NoAssets = None
+    assets: NoAssets = None
+    temperature: NoTemperature = None
 
 
 class NoulAnswer(TypedDict):
@@ -89,7 +104,7 @@ class ChoiceAnswer(TypedDict):
 class ScoreAnswer(TypedDict):
     type: Literal["score"]
     score: float
-    legend: dict[str, _Content]
+    legend: dict[str, Value]
     probabilities: dict[str, Probability]
     confidence: Probability
 
@@ -113,20 +128,22 @@ def validate_request(document: Any) -> DecisionRequest:
     try:
         return DecisionRequest.model_validate(document)
     except ValidationError as error:
-        raise InvalidRequest([_problem(details) for details in error.errors()[:_MAX_PROBLEMS]]) from None
+        raise InvalidRequest([_problem(details) for details in error.errors()[:MAX_PROBLEMS]]) from None
+
+
+def problem_at(path: list[str | int], details: ErrorDetails) -> Problem:
+    """pydantic's finding without the input, and without the names of our classes."""
+    message = _MESSAGES.get(details["type"], details["msg"])
+    return {"loc": ["body", *path], "msg": message, "type": details["type"]}
 
 
 def _problem(details: ErrorDetails) -> Problem:
-    path, message = list(details["loc"]), details["msg"]
+    path = list(details["loc"])
     if path[:1] == ["questions"] and path[2:3] in (["noul"], ["choice"], ["score"]):
         del path[2]  # pydantic's name for the union's branch isn't a key of the request
-    if details["type"] in ("union_tag_invalid", "union_tag_not_found"):
-        path.append("type")
-        message = "Input should be 'noul', 'choice' or 'score'"  # pydantic's own text echoes the input
-        if details.get("ctx", {}).get("tag") == "box":
-            message = f"This model reads no images, so it answers no 'box' questions. {message}"
-    elif details["type"] == "extra_forbidden":
-        message = "Unknown field"
-    elif details["type"] == "model_type":
-        message = "Input should be an object"
-    return {"loc": ["body", *path], "msg": message, "type": details["type"]}
+    if details["type"] not in ("union_tag_invalid", "union_tag_not_found"):
+        return problem_at(path, details)
+    message = "Input should be 'noul', 'choice' or 'score'"  # pydantic's own text echoes the input
+    if details.get("ctx", {}).get("tag") == "box":
+        message = f"This model reads no images, so it answers no 'box' questions. {message}"
+    return problem_at([*path, "type"], details | {"msg": message})

@@ -6,12 +6,13 @@ import re
 from collections import Counter
 from typing import Any
 
+from fev4b_vllm.api.content import MAX_DEPTH, TOO_DEEP
 from fev4b_vllm.errors import InvalidRequest
 
-MAX_DEPTH = 32
+# The schema counts within each value. This bounds recursion, with room for whatever surrounds the values.
+MAX_DOCUMENT_DEPTH = MAX_DEPTH + 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} levels deep"
 
 
 class _Ambiguous(dict[str, Any]):
@@ -29,7 +30,7 @@ def loads(document: bytes | str) -> Any:
     except json.JSONDecodeError as error:
         raise InvalidRequest.at([], "json_invalid", f"Invalid JSON: {error}") from None
     except RecursionError:
-        raise InvalidRequest.at([], "json_too_deep", _TOO_DEEP) from None
+        raise InvalidRequest.at([], "json_too_deep", TOO_DEEP) from None
     except ValueError:
         raise InvalidRequest.at([], "finite_number", "An integer has too many digits") from None
     _check(value, ())
@@ -53,8 +54,8 @@ def _check(value: Any, path: tuple[str | int, ...]) -> None:
         if not math.isfinite(value):
             raise InvalidRequest.at(path, "finite_number", "Numbers must be finite")
     elif isinstance(value, dict | list):
-        if len(path) >= MAX_DEPTH:
-            raise InvalidRequest.at(path, "json_too_deep", _TOO_DEEP)
+        if len(path) >= MAX_DOCUMENT_DEPTH:
+            raise InvalidRequest.at(path, "json_too_deep", TOO_DEEP)
         if isinstance(value, dict):
             _check("".join(value), path)  # keys first: a bad one can't be written into an error's path
             if isinstance(value, _Ambiguous):

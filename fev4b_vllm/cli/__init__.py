@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from fev4b_vllm.cli.flags import add_flags, read_flags
-from fev4b_vllm.errors import FevError, InferenceError, TargetLost
+from fev4b_vllm.cli.flags import add_flags
+from fev4b_vllm.errors import CallersDropped, FevError, InferenceError, TargetLost
 from fev4b_vllm.logs import log_to_stderr
 from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings, Settings
 from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettings, TargetSettings
 
+_EXIT_STATUS: dict[type[Exception], int] = {InferenceError: 3, TargetLost: 3, CallersDropped: 4}
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+
+def main(argv: Sequence[str] | None = None, script_folder: Path | None = None) -> int:
+    """Without a flag for the model, `serve` takes the one in `script_folder`, if one lies there."""
+    arguments = _parser().parse_args(argv, argparse.Namespace(script_folder=script_folder))
     log_to_stderr()
     # Prompts are tokenized one at a time. The tokenizer's thread pool would add a hand-over and a shared queue.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -23,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
     except (FevError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 3 if isinstance(error, InferenceError | TargetLost) else 2
+        return _EXIT_STATUS.get(type(error), 2)
     except KeyboardInterrupt:
         return 130
     return status
@@ -52,16 +55,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from fev4b_vllm.http.server import serve
-    from fev4b_vllm.serving.decider import Decider
+    from fev4b_vllm.cli.serve import run_serve  # here, so that --help is quick
 
-    settings = (
-        read_flags(ModelSettings, arguments),
-        read_flags(EngineSettings, arguments),
-        read_flags(QueueSettings, arguments),
-    )
-    serve(read_flags(HttpSettings, arguments), lambda: Decider.load(*settings))
-    return 0
+    return run_serve(arguments)
 
 
 def _tool(arguments: argparse.Namespace) -> int:

@@ -9,14 +9,17 @@ import contextlib
 import itertools
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from fev4b_vllm.engine.environment import engine_environment, socket_folder
+from fev4b_vllm import progress
+from fev4b_vllm.engine.environment import engine_environment, private_folder
 from fev4b_vllm.engine.interface import EngineInfo, Logits, Prompt
 from fev4b_vllm.engine.messages import Cancel, Channel, Score, Start
 from fev4b_vllm.errors import FastPathFailed, InferenceError, StartupError
@@ -34,7 +37,7 @@ class EngineProcess:
         self._model = model
         self._settings = settings
         self._module = module
-        self._sockets = socket_folder()
+        self._folder: Path | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._listener: asyncio.Task[None] | None = None
@@ -43,12 +46,13 @@ class EngineProcess:
         self._dead = asyncio.Event()
 
     async def start(self) -> EngineInfo:
+        self._folder = private_folder()
         try:
-            return await self._start_child(self._settings)
+            return await self._start_child(self._settings, self._folder)
         except FastPathFailed as failure:
             logger.error("The fast path failed: %s Starting again with the plain core, which is slower.", failure)
             await self._end_child()  # after a kernel's fault, CUDA is of no more use to that process
-            info = await self._start_child(self._settings.model_copy(update={"enforce_eager": True}))
+            info = await self._start_child(self._settings.model_copy(update={"enforce_eager": True}), self._folder)
             return replace(info, fast_path_failure=str(failure))
 
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
@@ -69,6 +73,9 @@ class EngineProcess:
             raise InferenceError("The engine failed on this request.")
         return logits
 
+    def last_mark(self, replica: int) -> int:
+        return progress.last_mark(self._folder, replica) if self._folder else 0
+
     async def wait_dead(self) -> None:
         await self._dead.wait()
 
@@ -77,14 +84,15 @@ class EngineProcess:
         try:
             await self._end_child()
         finally:
-            self._sockets.cleanup()
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _start_child(self, settings: EngineSettings) -> EngineInfo:
+    async def _start_child(self, settings: EngineSettings, folder: Path) -> EngineInfo:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", self._module, str(theirs.fileno())],
-                env={"VLLM_RPC_BASE_PATH": self._sockets.name} | engine_environment(),
+                env=engine_environment(settings, folder),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # never written to: the child ends its group when this closes
                 stdout=2,  # vLLM logs to standard output, which belongs to the caller's results

@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 
 from fev4b_vllm.orphans import ENGINE_VARIABLE
+from fev4b_vllm.progress import FOLDER_VARIABLE
+from fev4b_vllm.settings import EngineSettings
 
 PLUGIN = "fev4b_vllm"
 
@@ -12,14 +14,15 @@ PLUGIN = "fev4b_vllm"
 _LONGEST_TMPDIR = 55
 
 
-def socket_folder() -> tempfile.TemporaryDirectory[str]:
-    """For vLLM's sockets: private, and removed however vLLM ends."""
+def private_folder() -> Path:
+    """For vLLM's sockets and the marks of progress. Not a TemporaryDirectory, which a fork's exit would remove."""
     fits = len(tempfile.gettempdirb()) <= _LONGEST_TMPDIR
-    return tempfile.TemporaryDirectory(prefix="fev4b-", dir=None if fits else "/tmp")
+    return Path(tempfile.mkdtemp(prefix="fev4b-", dir=None if fits else "/tmp"))
 
 
-def engine_environment() -> dict[str, str]:
+def engine_environment(settings: EngineSettings, folder: Path) -> dict[str, str]:
     defaults = {
+        "VLLM_RPC_BASE_PATH": str(folder),
         "VLLM_HOST_IP": "127.0.0.1",  # or vLLM probes a public address to find its own
         "VLLM_LOGGING_LEVEL": "ERROR",
         "PYTHONWARNINGS": "ignore::FutureWarning",
@@ -37,7 +40,10 @@ def engine_environment() -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "PYTHONSAFEPATH": "1",  # the working directory may be a model folder, full of code
         ENGINE_VARIABLE: "1",
+        FOLDER_VARIABLE: str(folder),
     }
+    if settings.first_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = _gpus_from(settings.first_gpu, settings.workers)
     environment.pop("FEV_API_KEY", None)
     if "VLLM_PLUGINS" in environment:
         environment["VLLM_PLUGINS"] += f",{PLUGIN}"
@@ -46,3 +52,10 @@ def engine_environment() -> dict[str, str]:
         # The engine must run this code, not an older installed copy.
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), environment.get("PYTHONPATH")]))
     return environment
+
+
+def _gpus_from(first: int, count: int) -> str:
+    """As in torch, cuda:N counts among the GPUs that are visible already."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return ",".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first : first + count])
+    return ",".join(map(str, range(first, first + count)))

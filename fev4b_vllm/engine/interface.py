@@ -18,13 +18,15 @@ class Prompt:
 class EngineInfo:
     device: str
     tokens_per_second: float  # of all replicas together, measured at warm-up
-    step_tokens: int
     max_prompt_tokens: int
     replicas: int = 1
+    marks_per_step: int = 1  # how often a long step shows progress, its end included
     fast_path_failure: str | None = None  # why the plain core serves on a GPU that should run the fast one
 
 
-class Engine(Protocol):
+class Scorer(Protocol):
+    """An engine, as its own process sees it."""
+
     async def start(self) -> EngineInfo:
         """Load, check and warm up."""
 
@@ -35,3 +37,8 @@ class Engine(Protocol):
         """Return when the engine has died."""
 
     async def close(self) -> None: ...
+
+
+class Engine(Scorer, Protocol):
+    def last_mark(self, replica: int) -> int:
+        """A number that changes while that replica works through a step."""

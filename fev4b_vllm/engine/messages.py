@@ -1,6 +1,7 @@
 """Messages between the front end and its engine process, over a socket pair that only the two hold."""
 
 import asyncio
+import contextlib
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,4 +58,6 @@ class Channel:
             return None
 
     def close(self) -> None:
+        with contextlib.suppress(OSError, RuntimeError):  # the other side may have gone; uvloop raises the second
+            self._writer.write_eof()  # closing alone says nothing while a fork holds the socket too
         self._writer.close()

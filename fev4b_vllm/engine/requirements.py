@@ -42,19 +42,23 @@ def _problems(settings: EngineSettings) -> Iterator[str]:
     elif community_cpu_build or "cpu" in version:
         yield from _cpu_problems(settings)
     else:
-        yield from _cuda_problems()
+        yield from _cuda_problems(settings)
 
 
 def _cpu_problems(settings: EngineSettings) -> Iterator[str]:
+    if settings.device not in (None, "cpu"):
+        yield f"--device={settings.device} needs vLLM's CUDA build, and the CPU build is installed. {_INSTALL}"
     if _library("libnuma.so.1") is None:
         yield "vLLM's CPU build needs libnuma. Install it: `apt install libnuma1`, or `dnf install numactl-libs`."
     if not shutil.which("lscpu"):
         yield "vLLM's CPU build needs lscpu. Install the package util-linux."
     if settings.enforce_eager is False and not shutil.which(os.environ.get("CXX", "g++")):
-        yield "--no-enforce-eager needs a C++ compiler. Install one (`apt install g++`), or leave the flag out."
+        yield "--no-enforce-eager needs a C++ compiler. Install one (`apt install g++`), or leave it out."
 
 
-def _cuda_problems() -> Iterator[str]:
+def _cuda_problems(settings: EngineSettings) -> Iterator[str]:
+    if settings.device == "cpu":
+        yield f"--device=cpu needs vLLM's CPU build, and the CUDA build is installed. {_INSTALL}"
     if _version("fla-core") != FLA_VERSION:
         yield f"fla-core {FLA_VERSION} is not installed. {_INSTALL}"
     yield from _driver_problems()

@@ -1,6 +1,9 @@
 """A request's bytes: checked, read and decompressed within the size limit."""
 
+from collections.abc import AsyncIterator
+
 import zstandard
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from fev4b_vllm.http.responses import HttpError
@@ -13,24 +16,55 @@ _MAX_FRAMES = 64  # each costs a copy of what follows it
 
 
 async def read_body(request: Request, uploads: ByteBudget) -> bytes:
-    headers = request.headers
-    if "content-length" not in headers or "transfer-encoding" in headers:
-        raise HttpError(411, "Send the body with a Content-Length, not chunked.")
-    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise HttpError(415, "Content-Type must be application/json. This model takes no images or other assets.")
-    encoding = ",".join(headers.getlist("content-encoding")).lower()
+    length = _announced_length(request.headers)
+    _require_json(request.headers)
+    encoding = _listed(request.headers, "content-encoding")
     if encoding not in ("", "identity", "zstd"):
         raise HttpError(415, "Content-Encoding must be zstd, or absent.")
-    length = int(headers["content-length"])
-    if length > MAX_BODY_BYTES:
+    if length is not None and length > MAX_BODY_BYTES:
         raise HttpError(413, f"The body has {length} bytes, and the limit is {MAX_BODY_BYTES}.")
 
-    if length <= _SMALL_BYTES:
-        body = await request.body()
-    else:
-        with uploads.hold(length):
-            body = await request.body()
-    return decompress(body) if encoding == "zstd" else body
+    body = bytearray()
+    pieces = request.stream()
+    small = (length or 0) <= _SMALL_BYTES and await _read_within(_SMALL_BYTES, pieces, body)
+    if not small:
+        with uploads.hold(length or MAX_BODY_BYTES):
+            if not await _read_within(MAX_BODY_BYTES, pieces, body):
+                raise HttpError(413, f"The body has more than the limit of {MAX_BODY_BYTES} bytes.")
+    return decompress(bytes(body)) if encoding == "zstd" else bytes(body)
+
+
+async def _read_within(limit: int, pieces: AsyncIterator[bytes], body: bytearray) -> bool:
+    """Adds to `body`, and tells whether it ended within the limit."""
+    async for piece in pieces:
+        body += piece
+        if len(body) > limit:
+            break
+    return len(body) <= limit
+
+
+def _announced_length(headers: Headers) -> int | None:
+    """None for chunks. The parser has refused a request with both."""
+    if length := headers.get("content-length"):
+        return int(length)
+    framing = _listed(headers, "transfer-encoding")
+    if not framing:
+        raise HttpError(411, "Send the body with a Content-Length, or in chunks.")
+    if framing != "chunked":
+        raise HttpError(415, "Transfer-Encoding must be chunked, or absent.")
+    return None
+
+
+def _require_json(headers: Headers) -> None:
+    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type.startswith(("multipart/", "image/")):
+        raise HttpError(415, "Content-Type must be application/json. This model takes no images or other assets.")
+    if media_type != "application/json":
+        raise HttpError(415, "Send the header `Content-Type: application/json`.")
+
+
+def _listed(headers: Headers, name: str) -> str:
+    return ",".join(headers.getlist(name)).lower()
 
 
 def decompress(body: bytes) -> bytes:

@@ -1,12 +1,15 @@
-"""What uvicorn leaves open on a connection: a deadline for each request, a cap on headers, and JSON for its errors."""
+"""What uvicorn leaves open on a connection: deadlines, a cap on headers, upgrade offers, and JSON for its errors."""
 
 import asyncio
 import logging
 from http import HTTPStatus
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from fev4b_vllm.http.descriptors import Descriptors
+from fev4b_vllm.http.half_close import HalfClosed
 from fev4b_vllm.http.responses import REQUEST_ID_HEADER, HttpError, error_response, new_request_id
 
 logger = logging.getLogger("fev4b_vllm.requests")
@@ -16,44 +19,76 @@ MAX_HEADER_BYTES = 64 << 10
 
 class Connection(HttpToolsProtocol):
     read_timeout: float
+    descriptors: Descriptors
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._in_body = False
         self._between_requests = False
-        self._header_bytes = 0
+        self._header_bytes = 0  # since the last request or piece of a body, so trailers and chunk extensions count too
+        self._answering: RequestResponseCycle | None = None  # `cycle` is a later one if requests are pipelined
+        self._half_closed = False
         self._deadline: asyncio.TimerHandle | None = self.loop.call_later(self.read_timeout, self._too_slow)
+        self.descriptors.opened(transport, len(self.connections))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._clear_deadline()
+        self.descriptors.not_idle(self.transport)
+        if self._answering and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         self._between_requests = False
         while data and not self.transport.is_closing():
-            room = len(data) if self._in_body else MAX_HEADER_BYTES - self._header_bytes
+            room = MAX_HEADER_BYTES - self._header_bytes
             piece, data = data[:room], data[room:]
             if not piece:
-                self._cut_off(431, f"The headers have more than {MAX_HEADER_BYTES} bytes.")
+                self._cut_off(431, f"The headers or trailers have more than {MAX_HEADER_BYTES} bytes.")
                 return
-            if not self._in_body:
-                self._header_bytes += len(piece)
-            super().data_received(piece)
+            self._header_bytes += len(piece)
+            self._parse(piece)
         if not self._between_requests and self._deadline is None:
             self._deadline = self.loop.call_later(self.read_timeout, self._too_slow)
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Whether to stay open for writing."""
+        if self._in_body:
+            self._cut_off(400, "The body was shorter than its Content-Length or its chunks announced.")
+        if self.transport.is_closing() or self._answering is None or self.cycle.response_complete:
+            return False
+        self._clear_deadline()
+        self.cycle.keep_alive = False
+        if not self._half_closed and not self._answering.response_started:
+            self._half_closed = True
+            self._answering.transport = HalfClosed(self.transport)
+        return True
 
     def on_message_begin(self) -> None:
         self._between_requests = False
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return  # `_parse` reads this request again
+        self.descriptors.not_idle(self.transport)
         super().on_headers_complete()
+        self.headers = []  # or trailers would join the headers that have been checked
         self._in_body = True
         self._header_bytes = 0
 
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._in_body = False
         self._between_requests = True
+        self._header_bytes = 0
         self._clear_deadline()
         super().on_message_complete()
         if self.cycle.response_complete:  # answered early, and the rest of the body has stopped uvicorn's idle timer
@@ -62,36 +97,59 @@ class Connection(HttpToolsProtocol):
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
-    def eof_received(self) -> None:
-        if self._in_body:
-            self._too_slow()
+    def on_response_complete(self) -> None:
+        if not self.pipeline and not self.transport.is_closing():
+            self.descriptors.idle(self.transport)
+        super().on_response_complete()
 
-    def send_400_response(self, msg: str) -> None:
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def _parse(self, data: bytes) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if b"upgrade" not in dict(self.headers):  # the method CONNECT
+                    break
+                # At an offer to upgrade, the parser skips the body. A new one reads the request without the offer.
+                data = self._head_without_offer() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has it
+            except httptools.HttpParserError:
+                break
         self._cut_off(400, "Malformed HTTP.")
 
+    def _head_without_offer(self) -> bytes:
+        opening = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([opening, *headers, b"", b""])
+
     def _too_slow(self) -> None:
-        if self._in_body:
-            self._cut_off(400, f"The body was shorter than its Content-Length, or took over {self.read_timeout:g} s.")
-        elif self._header_bytes:
-            self._cut_off(408, f"The headers took over {self.read_timeout:g} s.")
+        if self._in_body or self._header_bytes:
+            self._cut_off(408, f"The request took over {self.read_timeout:g} s to arrive (--read-timeout).")
         else:
             self.transport.abort()
 
     def _cut_off(self, status: int, message: str) -> None:
+        scope: Any = {}
         if self._in_body:  # the app has this request, and logs it
-            scope: Any = self.scope
+            scope = self.scope
             scope["cut_off_with"] = status
-            request_id, may_answer = scope.get("request_id", new_request_id()), not self.cycle.response_started
+            request_id = scope.get("request_id", new_request_id())
+            may_answer = self.cycle is self._answering and not self.cycle.response_started
         else:
             request_id, may_answer = new_request_id(), self.cycle is None or self.cycle.response_complete
             logger.info("id=%s route=other status=%d", request_id, status)
         if may_answer and not self.transport.is_closing():
-            response = error_response(HttpError(status, message, {"connection": "close"}))
+            response = error_response(HttpError(status, message, {"connection": "close"}), scope)
             headers = [*response.raw_headers, (REQUEST_ID_HEADER, request_id.encode())]
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), *map(b": ".join, headers)]
             self.transport.write(b"\r\n".join([*lines, b"", response.body]))
-        if self.cycle:
-            self.cycle.disconnected = True
+        for cycle in filter(None, [self.cycle, self._answering]):
+            cycle.disconnected = True
         self.transport.close()
 
     def _clear_deadline(self) -> None:

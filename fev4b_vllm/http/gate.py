@@ -1,22 +1,27 @@
-"""What every request passes, whatever its path: an id, the access check, JSON errors, metrics and a log line."""
+"""What every request passes, whatever its path. From the outside in: `Gate`, `Origins` and `Guard`."""
 
 import time
+from collections.abc import Sequence
 
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.metrics import Metrics
-from fev4b_vllm.http.responses import REQUEST_ID_HEADER, error_response, new_request_id
+from fev4b_vllm.http.responses import REQUEST_ID_HEADER, HttpError, error_response, new_request_id
 from fev4b_vllm.serving.decider import Trace
 
 _CALLER_LEFT = 499  # nginx's convention; never sent
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, routes: set[str]) -> None:
+    """An id, metrics and a log line."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics, routes: set[str]) -> None:
         self._app = app
-        self._access = access
         self._metrics = metrics
         self._routes = routes
 
@@ -33,12 +38,46 @@ class Gate:
             await send(message)
 
         try:
-            self._access.check(scope)
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
             status = scope.get("cut_off_with", _CALLER_LEFT)
-        except Exception as error:
-            await error_response(error)(scope, receive, send_with_id)
         finally:
             route = scope["path"] if scope["path"] in self._routes else "other"  # a path is a caller's text too
             self._metrics.record(request_id, route, status, trace, time.perf_counter() - started)
+
+
+class Origins(CORSMiddleware):
+    """Lets the pages of some sites call. A browser sends its preflight without the key."""
+
+    def __init__(self, app: ASGIApp, origins: Sequence[str]) -> None:
+        super().__init__(
+            app,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],  # the SDKs add their own
+            allow_private_network=True,
+            expose_headers=[REQUEST_ID_HEADER.decode(), "retry-after", "retry-after-ms"],
+        )
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        response = super().preflight_response(request_headers)
+        if response.status_code == 200:
+            return response
+        return error_response(HttpError(403, "This site may not call. Start the server with --allowed-origin."), {})
+
+
+class Guard:
+    """The access check, and JSON for every error."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._access.check(scope)
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            await error_response(error, scope)(scope, receive, send)

@@ -1,10 +1,12 @@
 """Prometheus metrics and the log line of each request. Neither holds anything that a caller wrote."""
 
 import logging
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from fev4b_vllm.http.access import PROBES
+from fev4b_vllm.serving.admission import Admission
 from fev4b_vllm.serving.decider import Decider, Trace
 
 logger = logging.getLogger("fev4b_vllm.requests")
@@ -23,13 +25,19 @@ class Metrics:
         stages = Histogram("fev_stage_seconds", "Time in each stage", ["stage"], buckets=_SECONDS, registry=registry)
         self._stages = {stage: stages.labels(stage) for stage in _STAGES}
 
-        def admission_gauge(name: str, description: str, attribute: str) -> None:
-            Gauge(name, description, registry=registry).set_function(lambda: getattr(decider.admission, attribute, 0))
+        def queue_gauge(name: str, description: str, read: Callable[[Admission], float]) -> None:
+            gauge = Gauge(name, description, registry=registry)
+            gauge.set_function(lambda: read(decider.admission) if decider.admission else 0)
 
-        admission_gauge("fev_queue_requests", "Requests waiting for the engine", "waiting")
-        admission_gauge("fev_running_requests", "Requests in the engine", "running")
-        admission_gauge("fev_queue_tokens", "Tokens waiting or in the engine", "tokens")
-        admission_gauge("fev_queue_token_limit", "Tokens at which the queue is full", "max_tokens")
+        queue_gauge("fev_queue_requests", "Requests waiting for the engine", lambda queue: queue.waiting)
+        queue_gauge("fev_running_requests", "Requests in the engine", lambda queue: queue.running)
+        queue_gauge("fev_queue_tokens", "Tokens waiting or in the engine", lambda queue: queue.tokens)
+        queue_gauge("fev_tokens_per_second", "The engine's recent speed", lambda queue: queue.speed.tokens_per_second)
+        queue_gauge(
+            "fev_queue_token_limit",
+            "Tokens that the engine can finish in time",
+            lambda queue: queue.speed.tokens_per_second * queue.timeout,
+        )
         Gauge("fev_ready", "1 when ready", registry=registry).set_function(lambda: decider.status == "ready")
         Gauge("fev_fast_path_failed", "1 when the plain core serves in its place", registry=registry).set_function(
             lambda: bool(decider.info and decider.info.fast_path_failure)

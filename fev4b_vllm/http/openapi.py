@@ -8,20 +8,11 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from fev4b_vllm.api.answers import answer
+from fev4b_vllm.api.openai_schema import OpenAIError, OpenAIRequest, OpenAIResponse
 from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, validate_request
 from fev4b_vllm.errors import Problem
+from fev4b_vllm.http.listing import ModelList
 from fev4b_vllm.http.responses import ERRORS, REQUEST_ID_HEADER
-
-
-class ModelCard(TypedDict):
-    name: str
-    description: str
-    release_date: str
-    output_modality: Literal["probabilistic_decision"]
-
-
-class ModelList(TypedDict):
-    models: list[ModelCard]
 
 
 class Status(TypedDict):
@@ -37,6 +28,10 @@ class Error(TypedDict):
     detail: ErrorDetail
 
 
+class ErrorForOpenAI(Error):
+    error: OpenAIError
+
+
 class ValidationErrors(TypedDict):
     detail: list[Problem]
 
@@ -50,41 +45,34 @@ _REQUEST = {
         "urgency": {"type": "score", "instructions": "How urgent is it?", "criteria": ["low", "high"]},
     },
 }
+_OPENAI_REQUEST = {
+    "model": "auto",
+    "input": "The parcel arrived broken.",
+    "questions": [{"type": "predicate", "name": "damaged", "instructions": "Was something damaged?"}],
+}
+_DECISION_ERRORS = (411, 413, 415, 429, 500, 503)
 _TEXT = {"schema": {"type": "string"}}
 _INTEGER = {"schema": {"type": "integer"}, "required": True}
 
 
 def describe_api(model_names: Sequence[str], max_questions: int) -> dict[str, Any]:
-    kinds = (DecisionRequest, DecisionResponse, ModelList, Status, Error, ValidationErrors)
+    kinds = (DecisionRequest, DecisionResponse, OpenAIRequest, OpenAIResponse, ModelList, Status)
+    errors = (Error, ErrorForOpenAI, ValidationErrors)
     _, definitions = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template="#/components/schemas/{model}"
+        [(kind, "validation", TypeAdapter(kind)) for kind in (*kinds, *errors)],
+        ref_template="#/components/schemas/{model}",
     )
     schemas = definitions["$defs"]
-    schemas["DecisionRequest"]["properties"]["questions"]["maxProperties"] = max_questions
-    schemas["DecisionRequest"]["properties"]["model"]["enum"] = [*model_names, None]
-
-    questions = validate_request(_REQUEST).questions
-    example: DecisionResponse = {
-        "model": model_names[0],
-        "answers": {name: answer(question, [0.75, 0.25]) for name, question in questions.items()},
-        "usage": {"input_tokens": 120, "output_tokens": 0, "sequences": 1},
-    }
-    decide = _operation(
-        "Answer questions about a state", _json(DecisionResponse, example), 411, 413, 415, 429, 500, 503
-    )
-    decide["description"] = "The body may be sent with `Content-Encoding: zstd`. The example's numbers are made up."
-    decide["requestBody"] = {"required": True, "content": _json(DecisionRequest, _REQUEST)}
-    decide["responses"]["422"] = _response(
-        "Broken JSON, duplicate keys, non-finite numbers, lone surrogates, nesting past 32, a schema fault, "
-        "or too many tokens (type `max_tokens_exceeded`)",
-        _json(ValidationErrors),
-    )
+    for name, count in (("DecisionRequest", "maxProperties"), ("OpenAIRequest", "maxItems")):
+        schemas[name]["properties"]["questions"][count] = max_questions
+        schemas[name]["properties"]["model"]["enum"] = [*model_names, None]
     keyless: dict[str, Any] = {"security": []}
     return {
         "openapi": "3.1.0",
         "info": {"title": "fev4b-vllm", "version": version("fev4b-vllm"), "summary": "The System One API"},
         "paths": {
-            "/v1/systemone": {"post": decide},
+            "/v1/systemone": {"post": _system_one(model_names[0])},
+            "/v1/decisions": {"post": _openai()},
             "/v1/models": {"get": _operation("The served model", _json(ModelList))},
             "/health": {"get": _operation("Whether the server is alive", _json(Status), 503) | keyless},
             "/ready": {"get": _operation("Whether the server takes requests", _json(Status), 503) | keyless},
@@ -96,6 +84,34 @@ def describe_api(model_names: Sequence[str], max_questions: int) -> dict[str, An
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer", "description": "FEV_API_KEY, if set"}},
         },
     }
+
+
+def _system_one(model_name: str) -> dict[str, Any]:
+    questions = validate_request(_REQUEST).questions
+    example: DecisionResponse = {
+        "model": model_name,
+        "answers": {name: answer(question, [0.75, 0.25]) for name, question in questions.items()},
+        "usage": {"input_tokens": 120, "output_tokens": 0, "sequences": 1},
+    }
+    post = _operation("Answer questions about a state", _json(DecisionResponse, example), *_DECISION_ERRORS)
+    post["description"] = "The body may be sent with `Content-Encoding: zstd`. The example's numbers are made up."
+    post["requestBody"] = {"required": True, "content": _json(DecisionRequest, _REQUEST)}
+    post["responses"]["422"] = _response(
+        "Broken JSON, duplicate keys, non-finite numbers, lone surrogates, nesting past 32, a schema fault, "
+        "or too many tokens (type `max_tokens_exceeded`)",
+        _json(ValidationErrors),
+    )
+    return post
+
+
+def _openai() -> dict[str, Any]:
+    post = _operation("The same, as OpenAI spells it", _json(OpenAIResponse), *_DECISION_ERRORS)
+    post["description"] = "A body with `state` in place of `input` is treated as POST /v1/systemone treats it."
+    post["requestBody"] = {"required": True, "content": _json(OpenAIRequest, _OPENAI_REQUEST)}
+    post["responses"]["400"] = _response("What is a 400 or a 422 on /v1/systemone", _json(ErrorForOpenAI))
+    post["responses"]["404"] = _response("Unknown model", _json(ErrorForOpenAI))
+    post["responses"]["422"] = _response("An invalid System One body", _json(ValidationErrors))
+    return post
 
 
 def _operation(summary: str, content: dict[str, Any], *statuses: int) -> dict[str, Any]:

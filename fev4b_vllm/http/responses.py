@@ -4,29 +4,33 @@ import logging
 import math
 import secrets
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
 
+from fev4b_vllm.api import openai_dialect
+from fev4b_vllm.api.openai_schema import OpenAIError
 from fev4b_vllm.errors import InferenceError, InvalidRequest, Overloaded, TryLater
 from fev4b_vllm.logs import log_failure
 
 logger = logging.getLogger(__name__)
 
 REQUEST_ID_HEADER = b"x-typesafe-request-id"
+HAS_SYSTEM_ONE_BODY = "has_system_one_body"  # a key of the scope: errors on /v1/decisions then are System One's
 
 ERRORS = {
-    400: ("bad_request", "Malformed HTTP, broken zstd, or a body shorter than its Content-Length"),
+    400: ("bad_request", "Malformed HTTP, broken zstd, or a body that is cut short"),
     401: ("authentication_error", "The bearer key is missing or wrong"),
-    403: ("permission_error", "A keyless loopback server got a foreign Host header"),
+    403: ("permission_error", "A foreign Host header on a keyless loopback server, or a foreign site's preflight"),
     404: ("not_found", "Unknown path"),
     405: ("method_not_allowed", "Wrong method for this path"),
-    408: ("request_timeout", "The headers didn't arrive in time"),
-    411: ("length_required", "No Content-Length, or a chunked body"),
+    408: ("request_timeout", "The headers or the body didn't arrive in time"),
+    411: ("length_required", "Neither a Content-Length nor chunks"),
     413: ("request_too_large", "Over 1 MiB, before or after decompression"),
     415: ("unsupported_media_type", "Not application/json, or an encoding other than zstd"),
-    429: ("rate_limit_error", "Full: see Retry-After and retry-after-ms"),
-    431: ("headers_too_large", "Over 64 KiB of headers"),
+    429: ("rate_limit_error", "Too busy to answer in time: see Retry-After and retry-after-ms"),
+    431: ("headers_too_large", "Over 64 KiB of headers or trailers"),
     500: ("inference_error", "Inference failed"),
     503: ("unavailable", "Starting, stalled or draining: see Retry-After and retry-after-ms"),
 }
@@ -47,19 +51,38 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(to_json(content), status, headers, "application/json")
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, scope: Mapping[str, Any]) -> Response:
+    # The openai client shows no message but `error`'s, so it needs that on its paths, also under a wrong base URL.
+    speaks_openai = scope.get("path", "").endswith(("/decisions", "/models")) and not scope.get(HAS_SYSTEM_ONE_BODY)
     if isinstance(error, InvalidRequest):
-        return json_response({"detail": error.problems}, 422)
-    status, message, headers = 500, str(error), None
+        return _invalid_for_openai(error) if speaks_openai else json_response({"detail": error.problems}, 422)
+    refusal = _as_http_error(error)
+    body = _error_body(refusal.status, str(refusal))
+    if speaks_openai:
+        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+        body["error"] = OpenAIError(message=str(refusal), type=kind, param=None, code=ERRORS[refusal.status][0])
+    return json_response(body, refusal.status, refusal.headers)
+
+
+def _as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
-        status, headers = error.status, error.headers
-    elif isinstance(error, TryLater):
-        status = 429 if isinstance(error, Overloaded) else 503
+        return error
+    if isinstance(error, TryLater):
         seconds = error.retry_after
         headers = {"retry-after": str(math.ceil(seconds)), "retry-after-ms": str(math.ceil(seconds * 1000))}
-    elif isinstance(error, InferenceError):
+        return HttpError(429 if isinstance(error, Overloaded) else 503, str(error), headers)
+    if isinstance(error, InferenceError):
         logger.error("%s", error)
-    else:
-        log_failure(logger, error)
-        message = "Internal error. The server's log has its stack."
-    return json_response({"detail": {"error_type": ERRORS[status][0], "message": message}}, status, headers)
+        return HttpError(500, str(error))
+    log_failure(logger, error)
+    return HttpError(500, "Internal error. The server's log has its stack.")
+
+
+def _invalid_for_openai(invalid: InvalidRequest) -> Response:
+    error = openai_dialect.as_error(invalid)
+    status = 404 if error["code"] == openai_dialect.UNKNOWN_MODEL else 400
+    return json_response(_error_body(status, error["message"]) | {"error": error}, status)
+
+
+def _error_body(status: int, message: str) -> dict[str, object]:
+    return {"detail": {"error_type": ERRORS[status][0], "message": message}}

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator
 import uvicorn
 import uvloop
 
-from fev4b_vllm.errors import InferenceError, StartupError
+from fev4b_vllm.errors import CallersDropped, InferenceError, StartupError
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.app import create_app
 from fev4b_vllm.http.connection import Connection
+from fev4b_vllm.http.descriptors import Descriptors, raise_soft_limit
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import HttpSettings
 
@@ -59,9 +60,10 @@ def _explained(settings: HttpSettings) -> Iterator[None]:
 async def _run(decider: Decider, access: Access, listener: socket.socket, settings: HttpSettings) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    limits = {"read_timeout": settings.read_timeout, "descriptors": Descriptors(raise_soft_limit())}
     config = uvicorn.Config(
-        create_app(decider, access),
-        http=type("Connection", (Connection,), {"read_timeout": settings.read_timeout}),
+        create_app(decider, access, settings.allowed_origin),
+        http=type("Connection", (Connection,), limits),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -77,18 +79,29 @@ async def _run(decider: Decider, access: Access, listener: socket.socket, settin
     working = asyncio.create_task(_work(decider, url))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+    dropped = 0
     try:
         await working
     except asyncio.CancelledError:
-        logger.info("Draining")
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(decider.drain(), settings.drain_timeout)
+        await _drain(decider, settings.drain_timeout)
+        dropped = decider.unanswered
     finally:
         await decider.close()
         server.should_exit = True
         await listening
     if decider.failed.is_set():
         raise InferenceError("The engine died or stalled. Its own messages, if any, are above.")
+    if dropped:
+        raise CallersDropped(f"Requests left unanswered by --drain-timeout or a second Ctrl-C got a 503: {dropped}.")
+
+
+async def _drain(decider: Decider, timeout: float) -> None:
+    draining = asyncio.create_task(decider.drain())
+    # Not SIGTERM: a launcher such as uv passes on one that the whole process group has got already.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, draining.cancel)
+    logger.info("Draining for up to %g s. Ctrl-C stops at once", timeout)
+    await asyncio.wait([draining], timeout=timeout)
+    draining.cancel()
 
 
 async def _work(decider: Decider, url: str) -> None:

@@ -35,4 +35,5 @@ class Model:
     shape: Shape | None = None  # None for a chat model
     chat_template: str | None = None
     adapter: Adapter | None = None
-    aliases: tuple[str, ...] = ()
+    hub_id: str | None = None
+    aliases: tuple[str, ...] = ()  # other names that requests may use

@@ -37,7 +37,18 @@ def load_model(settings: ModelSettings, vet: Vet = lambda model: None) -> Model:
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder. Give --model-dir a downloaded model, or --model a Hub id.")
     model = _load(folder, overlay)
-    return replace(model, name=settings.served_model_name, aliases=()) if settings.served_model_name else model
+    if settings.served_model_name:
+        model = replace(model, name=settings.served_model_name, aliases=())
+    hub_ids = filter(None, [model.hub_id, settings.model, _cached_hub_id(folder)])
+    return replace(model, aliases=(*model.aliases, *hub_ids))
+
+
+def holds_a_model(folder: Path) -> bool:
+    try:
+        _layout(folder, None)
+    except StartupError:
+        return False
+    return True
 
 
 def _absolute(path: Path) -> Path:
@@ -54,7 +65,7 @@ def _layout(folder: Path, overlay: Path | None) -> Literal["package", "checkpoin
     if not has("config.json", *checkpoint.DECIDER_FILES):
         raise StartupError(
             f"{folder} holds no model: it has neither Fev's manifest.json nor a config.json. "
-            "Download one (hf download murabcd/fev-4b --local-dir fev-4b), or use --model murabcd/fev-4b."
+            "Download one (hf download murabcd/fev-4b --local-dir fev-4b), or use --model=murabcd/fev-4b."
         )
     if overlay:
         raise StartupError(f"--adaptation-dir needs the Fev package, and {folder} has no manifest.json.")
@@ -77,17 +88,21 @@ def _load(folder: Path, overlay: Path | None) -> Model:
             return package.load_package(folder, overlay)
         case "checkpoint":
             if (folder.parent / "fev_config.json").exists():
-                logger.warning("This is Fev's base, without its adapter. For Fev, use --model-dir %s", folder.parent)
+                logger.warning("This is Fev's base, without its adapter. For Fev, load %s", folder.parent)
             return checkpoint.load_decider(folder, _own_name(folder))
         case "chat":
             return chat.load_chat_model(folder, _own_name(folder))
 
 
 def _own_name(folder: Path) -> str:
-    name = folder.name
-    if folder.parent.name == "snapshots":  # a Hub cache: models--ORG--NAME/snapshots/COMMIT
-        name = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+    name = _cached_hub_id(folder) or folder.name
     return f"not-{name}" if name.lower() == package.FEV_NAME else name
+
+
+def _cached_hub_id(folder: Path) -> str | None:
+    if folder.parent.name != "snapshots":  # a Hub cache: models--ORG--NAME/snapshots/COMMIT
+        return None
+    return folder.parent.parent.name.removeprefix("models--").replace("--", "/")
 
 
 def _download(hub_id: str, revision: str | None, leave_out: str | None = None) -> Path:

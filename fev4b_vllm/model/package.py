@@ -12,6 +12,8 @@ from fev4b_vllm.model import adapter, checkpoint, files
 from fev4b_vllm.model.description import Adapter, Model
 
 FEV_NAME = "fev-4b"
+FEV_HUB_ID = "murabcd/fev-4b"
+_RELEASE_DATE = "2026-10-24"
 VERSIONS = ("0.1.0", "0.2.0", "0.2.1")
 PACKAGE_FILES = ("fev_config.json", f"adapter/{adapter.CONFIG}", f"adapter/{adapter.WEIGHTS}")
 
@@ -22,7 +24,7 @@ def read_manifest(root: Path) -> tuple[str, dict[str, Any]]:
         if manifest["model"] != "Fev-4B" or manifest["version"] not in VERSIONS:
             raise StartupError(
                 f"{root / 'manifest.json'} describes {manifest['model']} {manifest['version']}. Only Fev-4B "
-                f"{', '.join(VERSIONS)} are supported: download one with --model murabcd/fev-4b --revision v0.2.1."
+                f"{', '.join(VERSIONS)} are supported: download one with --model={FEV_HUB_ID} and --revision=v0.2.1."
             )
         return manifest["version"], manifest["files"]
 
@@ -52,7 +54,13 @@ def load_package(root: Path, overlay: Path | None) -> Model:
             fingerprint=files.fingerprint(digests, temperature),
         )
     scale = adapter.check_adapter(adapter_dir, files.weight_shapes(model.weights_dir))
-    return replace(model, version=f"Fev-4B {version}", adapter=Adapter(adapter_dir / adapter.WEIGHTS, scale, origin))
+    return replace(
+        model,
+        version=f"Fev-4B {version}",
+        release_date=_RELEASE_DATE,
+        hub_id=FEV_HUB_ID,
+        adapter=Adapter(adapter_dir / adapter.WEIGHTS, scale, origin),
+    )
 
 
 def _verify_overlay(overlay: Path, root: Path, listed: Mapping[str, Any]) -> tuple[float, dict[Path, str]]:

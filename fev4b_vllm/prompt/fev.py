@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import Question
 from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.model.description import Readout
-from fev4b_vllm.prompt.text import Vocabulary, instructions_text, load_template, option_texts, show
+from fev4b_vllm.prompt.text import Vocabulary, instructions_text, load_template, option_texts
 
 _USER_TURN = "<|im_start|>user"
 _MAX_CACHED = 2048  # characters

@@ -1,6 +1,5 @@
 """What the two kinds of prompt share: how a caller's values become text that stays text."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 import jinja2
 from tokenizers import Tokenizer
 
+from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import Choice, Noul, Question
 from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import StartupError
@@ -28,11 +28,6 @@ def load_template(name: str) -> jinja2.Template:
     return jinja2.Environment(
         loader=loader, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
     ).get_template(name)
-
-
-def show(value: Any) -> str:
-    # Python's default separators and float spelling are part of the trained format.
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def instructions_text(question: Question) -> str:

@@ -1,44 +1,59 @@
-"""The queue in front of the engine: first come, first served, and a refusal in place of a long wait."""
+"""The queue in front of the engine: first come, first served, and a refusal for what can't finish in time."""
 
 import asyncio
 import math
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 from fev4b_vllm.engine.interface import EngineInfo
 from fev4b_vllm.errors import Overloaded
+from fev4b_vllm.serving.speed import Speed
 from fev4b_vllm.settings import QueueSettings
 
-BACKLOG_SECONDS = 3  # the two size classes can stretch this by half, and the SDKs give up after 10 s
-LONG_TOKENS = 2048
+# Work in the engine: enough for one step and the next. The rest waits here, where it can still be refused.
+_ENGINE_SECONDS = 0.5
+_REVIEW_SECONDS = 0.2
+
+
+@dataclass(eq=False)
+class _Ticket:
+    tokens: int
+    deadline: float
+    called: asyncio.Event = field(default_factory=asyncio.Event)  # to run, or to be refused
 
 
 class Admission:
     """Without `limits`, every request waits its turn."""
 
     def __init__(self, engine: EngineInfo, limits: QueueSettings | None) -> None:
-        self._speed = engine.tokens_per_second
+        self.speed = Speed(engine.tokens_per_second)
+        self.timeout = limits.queue_timeout if limits else math.inf
+        self._max_requests = (limits and limits.max_queued_requests) or math.inf
         self._replicas = engine.replicas
-        # Enough in the engine to fill its next step. The rest waits here, where a deadline can still drop it.
-        self._window = min(self._speed, 2 * engine.step_tokens * engine.replicas)
-        self._max_requests = limits.max_queued_requests if limits else math.inf
-        self._timeout = limits.queue_timeout if limits else None
-        self.max_tokens = (limits.max_queued_tokens or self._speed * BACKLOG_SECONDS) if limits else math.inf
+        self._loop = asyncio.get_running_loop()
 
-        self._waiting: OrderedDict[asyncio.Event, int] = OrderedDict()
-        self._class_tokens = {False: 0, True: 0}  # by whether the requests are long
+        self._waiting: OrderedDict[_Ticket, None] = OrderedDict()
+        self._running: set[_Ticket] = set()
+        self._waiting_tokens = 0
         self._running_tokens = 0
         self._peak_tokens = 0
-        self.running = 0
+        self._crowded_since = math.inf  # when a request first had to wait, since the engine was last idle
+        self._longest_refused = _Ticket(0, -math.inf)
+        self._next_review: asyncio.TimerHandle | None = None
 
     @property
     def waiting(self) -> int:
         return len(self._waiting)
 
     @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
     def tokens(self) -> int:
-        return sum(self._class_tokens.values())
+        return self._waiting_tokens + self._running_tokens
 
     def take_peak_tokens(self) -> int:
         """The most that was in the engine since the last call."""
@@ -47,42 +62,103 @@ class Admission:
 
     @asynccontextmanager
     async def turn(self, tokens: int) -> AsyncIterator[None]:
-        # The request's own size isn't counted, or short ones would always take the room before a long one fits.
-        # Each class keeps half the bound to itself, or one long request would shut all short ones out.
-        is_long = tokens > LONG_TOKENS
-        full = self.tokens >= self.max_tokens and self._class_tokens[is_long] >= self.max_tokens / 2
-        if full or self.waiting + self.running >= self._max_requests:
-            raise self._overloaded("The queue is full.")
-
-        started = asyncio.Event()
-        self._waiting[started] = tokens
-        self._class_tokens[is_long] += tokens
+        ticket = _Ticket(tokens, self._loop.time() + self.timeout)
+        self._admit(ticket)
         try:
-            self._dispatch()
-            if not started.is_set():
-                await self._wait(started)
+            await ticket.called.wait()
+            if ticket not in self._running:
+                raise self._too_late()
             yield
+        except asyncio.CancelledError:
+            if ticket in self._running:
+                self.speed.count_unfinished(self._running_tokens)
+            raise
+        else:
+            self.speed.count_finished(tokens)
         finally:
-            self._class_tokens[is_long] -= tokens
-            if self._waiting.pop(started, None) is None:
-                self.running -= 1
-                self._running_tokens -= tokens
-                self._dispatch()
+            self._remove(ticket)
+            self._dispatch()
 
-    async def _wait(self, started: asyncio.Event) -> None:
-        try:
-            async with asyncio.timeout(self._timeout):
-                await started.wait()
-        except TimeoutError:
-            raise self._overloaded(f"The request waited {self._timeout:g} s for the engine and was dropped.") from None
+    def _admit(self, ticket: _Ticket) -> None:
+        if self.waiting + self.running >= self._max_requests:
+            raise self._overloaded(f"{self._max_requests} requests are waiting or running (--max-queued-requests).")
+        if not self._running:
+            self.speed.end_idleness()
+            self._crowded_since = math.inf
+        if not self._waiting and self._engine_has_room():
+            self._run(ticket)
+            return
+
+        self._crowded_since = min(self._crowded_since, self._loop.time())
+        if self._would_be_late(ticket, self._unfinished_tokens() + self._waiting_tokens, self._room_kept()):
+            if ticket.tokens >= self._room_kept() and self._run_seconds(ticket.tokens):
+                self._longest_refused = ticket
+            raise self._too_late()
+        self._waiting[ticket] = None
+        self._waiting_tokens += ticket.tokens
+        if self._next_review is None and math.isfinite(self.timeout):
+            self._next_review = self._loop.call_later(_REVIEW_SECONDS, self._review)
+
+    def _would_be_late(self, ticket: _Ticket, tokens_ahead: float, at_least_tokens: int = 0) -> bool:
+        finish = self._loop.time()
+        # A speed from before this crowd may be far off. Until there is a new one, only the clock refuses.
+        if self.speed.sampled_at >= self._crowded_since:
+            finish += tokens_ahead / self.speed.tokens_per_second
+            finish += max(self._run_seconds(ticket.tokens), self._run_seconds(at_least_tokens))
+        return finish > ticket.deadline
+
+    def _run_seconds(self, tokens: int) -> float:
+        """Zero for a request that even an idle engine can't finish in time: that one only has to start in time."""
+        seconds = tokens * self._replicas / self.speed.tokens_per_second
+        return seconds if seconds <= self.timeout else 0
+
+    def _room_kept(self) -> int:
+        """In lasting overload, short requests would fill each gap before a refused long one could return to it."""
+        now = self._loop.time()
+        lasting = now - self._crowded_since > self.timeout
+        return self._longest_refused.tokens if lasting and now < self._longest_refused.deadline else 0
+
+    def _unfinished_tokens(self) -> float:
+        return max(0, self._running_tokens - self.speed.silence * self.speed.tokens_per_second)
+
+    def _review(self) -> None:
+        """Refuses those whose prospects have worsened while they waited."""
+        tokens_ahead = self._unfinished_tokens()
+        for ticket in list(self._waiting):
+            if self._would_be_late(ticket, tokens_ahead):
+                self._remove(ticket)
+                ticket.called.set()
+            else:
+                tokens_ahead += ticket.tokens
+        self._dispatch()
+        self._next_review = self._loop.call_later(_REVIEW_SECONDS, self._review) if self._waiting else None
+
+    def _engine_has_room(self) -> bool:
+        return self.running < self._replicas or self._running_tokens < _ENGINE_SECONDS * self.speed.tokens_per_second
 
     def _dispatch(self) -> None:
-        while self._waiting and (self._running_tokens < self._window or self.running < self._replicas):
-            started, tokens = self._waiting.popitem(last=False)
-            self.running += 1
-            self._running_tokens += tokens
-            self._peak_tokens = max(self._peak_tokens, self._running_tokens)
-            started.set()
+        while self._waiting and self._engine_has_room():
+            ticket = next(iter(self._waiting))
+            self._remove(ticket)
+            self._run(ticket)
+
+    def _run(self, ticket: _Ticket) -> None:
+        self._running.add(ticket)
+        self._running_tokens += ticket.tokens
+        self._peak_tokens = max(self._peak_tokens, self._running_tokens)
+        ticket.called.set()
+
+    def _remove(self, ticket: _Ticket) -> None:
+        if ticket in self._running:
+            self._running.remove(ticket)
+            self._running_tokens -= ticket.tokens
+        elif ticket in self._waiting:
+            del self._waiting[ticket]
+            self._waiting_tokens -= ticket.tokens
+
+    def _too_late(self) -> Overloaded:
+        return self._overloaded(f"The server is too busy to answer within {self.timeout:g} s (--queue-timeout).")
 
     def _overloaded(self, message: str) -> Overloaded:
-        return Overloaded(message, retry_after=min(max(self.tokens / self._speed / 2, 0.1), 10))
+        backlog_seconds = self.tokens / self.speed.tokens_per_second
+        return Overloaded(message, retry_after=min(max(backlog_seconds / 2, 0.1), 10))

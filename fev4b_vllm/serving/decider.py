@@ -54,7 +54,8 @@ class Decider:
         self._phase: Status = "starting"
         self._watchdog: Watchdog | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._accepted = 0
+        self._closed_on_purpose = False
+        self.unanswered = 0  # accepted requests
         self._idle = asyncio.Event()
         self.failed = asyncio.Event()
 
@@ -87,16 +88,15 @@ class Decider:
             raise Unavailable(f"The model is not ready: {self.status}.")
         return self.info, self.admission
 
-    async def decide(self, body: bytes, trace: Trace | None = None) -> DecisionResponse:
+    async def decide(self, request: DecisionRequest, trace: Trace | None = None) -> DecisionResponse:
         info, admission = self.require_ready()
+        self._compiler.check(request)
         trace = trace or Trace()
-        self._accepted += 1
+        self.unanswered += 1
         try:
             received = time.perf_counter()
-            request = await self._offloader.run(len(body), lambda: self._compiler.parse(body))
-            text_size = len(body) * self._compiler.sequence_count(request)
             prompts = await self._offloader.run(
-                text_size, lambda: self._compiler.compile(request, info.max_prompt_tokens)
+                self._compiler.text_size(request), lambda: self._compiler.compile(request, info.max_prompt_tokens)
             )
             trace.tokens = sum(len(prompt.token_ids) for prompt in prompts)
             compiled = time.perf_counter()
@@ -105,30 +105,40 @@ class Decider:
             async with admission.turn(trace.tokens):
                 dispatched = time.perf_counter()
                 trace.queue = dispatched - compiled
-                scored = await self._engine.score(prompts)
+                scored = await self._score(prompts)
                 trace.inference = time.perf_counter() - dispatched
             return self._respond(request, _checked(prompts, scored), trace.tokens, len(prompts))
         finally:
-            self._accepted -= 1
-            if not self._accepted:
+            self.unanswered -= 1
+            if not self.unanswered:
                 self._idle.set()
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the accepted ones."""
         if self._phase != "stopped":
             self._phase = "draining"
-        while self._accepted:
+        while self.unanswered:
             self._idle.clear()
             await self._idle.wait()
 
     async def close(self) -> None:
-        """Stop the engine. Requests still in it fail."""
+        """Stop the engine. Requests that are still unanswered get `Unavailable`."""
+        if self._phase != "stopped":
+            self._closed_on_purpose = True
         self._phase = "stopped"
         if self._supervisor:
             self._supervisor.cancel()
         await self._engine.close()
         await self.drain()
         self._offloader.close()
+
+    async def _score(self, prompts: list[Prompt]) -> list[Logits]:
+        try:
+            return await self._engine.score(prompts)
+        except InferenceError:
+            if self._closed_on_purpose:
+                raise Unavailable("The model was closed before this request was answered.") from None
+            raise
 
     async def _supervise(self, watchdog: Watchdog) -> None:
         endings = [asyncio.create_task(self._engine.wait_dead()), asyncio.create_task(watchdog.watch())]

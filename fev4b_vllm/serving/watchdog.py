@@ -1,10 +1,10 @@
-"""Notices an engine that is alive but doesn't answer. vLLM's own health check sees only death."""
+"""Notices an engine that is alive but gets nowhere. vLLM's own health check sees only death."""
 
 import asyncio
 import logging
-from typing import Any
 
-from fev4b_vllm.engine.interface import Engine, EngineInfo, Prompt
+from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits, Prompt
+from fev4b_vllm.errors import InferenceError
 from fev4b_vllm.serving.admission import Admission
 
 logger = logging.getLogger(__name__)
@@ -12,40 +12,72 @@ logger = logging.getLogger(__name__)
 # A real prompt, since callers that time out and leave would hide a stall from any count of waiting requests.
 HEARTBEAT = Prompt([0] * 4, [3], [[0]])
 
-_SLOWDOWN = 5  # how far below its measured speed a busy engine may run
+# How many times its usual share of a step one layer may take. A long prompt's attention alone takes three.
+_SLOWDOWN = 64
+
+
+class _Replica:
+    """Progress is a mark from within a step, or the answer to a heartbeat."""
+
+    def __init__(self, engine: Engine, index: int, stall_timeout: float) -> None:
+        self._engine = engine
+        self._index = index
+        self._timeout = stall_timeout
+        self._mark = engine.last_mark(index)
+        self._quiet_seconds = 0.0
+        self.heartbeat: asyncio.Task[list[Logits]] | None = None
+        self.peak_tokens = 0  # the most that it may have been given since it last answered a heartbeat
+
+    @property
+    def unanswered_seconds(self) -> float:
+        return self._quiet_seconds if self.heartbeat else 0
+
+    def look(self, elapsed: float, tokens: int) -> None:
+        """Raises what a heartbeat failed with."""
+        self._quiet_seconds += elapsed
+        if self.heartbeat and self.heartbeat.done():
+            self.heartbeat.result()
+            self.heartbeat, self._quiet_seconds, self.peak_tokens = None, 0, 0
+        if (mark := self._engine.last_mark(self._index)) != self._mark:
+            self._mark, self._quiet_seconds = mark, 0
+        self.peak_tokens = max(self.peak_tokens, tokens)
+
+        # Seldom when idle: on a CPU, even four tokens read all the weights.
+        interval = self._timeout / 6 if self.peak_tokens else self._timeout
+        if self.heartbeat is None and self._quiet_seconds >= interval:
+            self.heartbeat = asyncio.create_task(self._engine.score([HEARTBEAT], self._index))
+            self._quiet_seconds = 0
 
 
 class Watchdog:
     def __init__(self, engine: Engine, info: EngineInfo, admission: Admission, stall_timeout: float) -> None:
-        self._engine = engine
+        self._replicas = [_Replica(engine, index, stall_timeout) for index in range(info.replicas)]
         self._info = info
         self._admission = admission
         self._timeout = stall_timeout
         self.stalled = False
 
     async def watch(self) -> None:
-        """Returns when the engine is beyond hope: it failed a heartbeat, or stayed stalled for a second timeout."""
-        while True:
-            await asyncio.sleep(self._timeout / 6)
-            beat = asyncio.gather(*(self._engine.score([HEARTBEAT], replica) for replica in range(self._info.replicas)))
-            try:
-                if not await self._arrives(beat) or beat.exception():
-                    return
-            finally:
-                beat.cancel()
-            self.stalled = False
+        """Ends when the engine is beyond hope: it failed a heartbeat, or stayed stalled for a second timeout."""
+        tick = self._timeout / 30
+        try:
+            while (overdue := max(map(self._overdue_seconds, self._replicas))) <= 2 * self._timeout:
+                if overdue > self._timeout and not self.stalled:
+                    logger.error("The engine has stalled: it has made no progress for too long (--stall-timeout)")
+                self.stalled = overdue > self._timeout
+                await asyncio.sleep(tick)
+                tokens = self._admission.take_peak_tokens()
+                for replica in self._replicas:
+                    replica.look(tick, tokens)  # not the clock: a pause of this process says nothing about the engine
+        except InferenceError:
+            logger.error("The engine failed a heartbeat")
+        finally:
+            for replica in self._replicas:
+                if replica.heartbeat:
+                    replica.heartbeat.cancel()
 
-    async def _arrives(self, beat: asyncio.Future[Any]) -> bool:
-        tick, waited, busy_tokens = self._timeout / 30, 0.0, 0
-        while not (await asyncio.wait([beat], timeout=tick))[0]:
-            waited += tick  # not the clock: time for which this process was paused says nothing about the engine
-            busy_tokens = max(busy_tokens, self._admission.take_peak_tokens())
-            busy_seconds = _SLOWDOWN * busy_tokens * self._info.replicas / self._info.tokens_per_second
-            overdue = waited - busy_seconds
-            if overdue > 2 * self._timeout:
-                return False
-            if overdue > self._timeout and not self.stalled:
-                logger.error("The engine has stalled")
-                self.stalled = True
-        self._admission.take_peak_tokens()
-        return True
+    def _overdue_seconds(self, replica: _Replica) -> float:
+        # Never below the warm-up's speed: a stall lowers the recent one, and would so excuse itself.
+        speed = max(self._info.tokens_per_second, self._admission.speed.tokens_per_second)
+        step_seconds = replica.peak_tokens * self._info.replicas / speed
+        return replica.unanswered_seconds - _SLOWDOWN * step_seconds / self._info.marks_per_step

@@ -1,7 +1,6 @@
 """Where requests go: a System One server, or a model loaded here."""
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -133,7 +132,7 @@ class _Local:
 
     async def decide(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
         try:
-            return await self._decider.decide(json.dumps(request).encode())
+            return await self._decider.decide(validate_request(request))
         except FevError as error:
             if not isinstance(error, InvalidRequest):
                 await asyncio.sleep(0.1)  # if the engine has died, its supervisor notices first

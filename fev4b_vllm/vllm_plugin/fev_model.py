@@ -18,6 +18,7 @@ from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from fev4b_vllm.model.adapter import read_tensors
+from fev4b_vllm.vllm_plugin.marks import mark_each_layer
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Fev4BForDecision(nn.Module):
         super().__init__()
         if vllm_config.scheduler_config.enable_chunked_prefill or vllm_config.cache_config.enable_prefix_caching:
             raise ValueError("Noncausal attention needs whole prompts: no chunked prefill and no prefix caching")
+        self._vllm_config = vllm_config
         self._ours = vllm_config.additional_config["fev4b"]
         self._dtype = vllm_config.model_config.dtype
         self._device = torch.empty(0).device  # vLLM makes this worker's device the default while it builds a model
@@ -54,6 +56,7 @@ class Fev4BForDecision(nn.Module):
         group = get_tp_group()
         share = Weights(tensors, lora_scale, self._device, self._dtype, group.rank_in_group, group.world_size)
         self.backbone = Backbone(Shape(**self._ours["shape"]), share, group.all_reduce)
+        mark_each_layer(self.backbone, self._vllm_config)
         self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)
         if self._ours["fast_core"]:
             logger.info("Compiling kernels and capturing CUDA graphs")

@@ -60,8 +60,9 @@ def arguments(folder, device=A10, **settings):
     return engine_arguments(model, kind, lengths, settings, device)
 
 
-def test_cuda_arguments(package):
-    cuda = arguments(package)
+@pytest.mark.parametrize("settings", [{}, {"execution": "compiled"}], ids=str)
+def test_cuda_arguments(package, settings):
+    cuda = arguments(package, **settings)
     assert (cuda.enforce_eager, cuda.enable_chunked_prefill, cuda.enable_prefix_caching) == (False, False, False)
     assert (cuda.dtype, cuda.quantization, cuda.additional_config["fev4b"]["fast_core"]) == ("bfloat16", None, True)
     assert cuda.max_num_batched_tokens == cuda.max_model_len == 16384
@@ -70,7 +71,9 @@ def test_cuda_arguments(package):
     assert cuda.compilation_config.pass_config.fuse_allreduce_rms is False
 
 
-@pytest.mark.parametrize("settings", [{"enforce_eager": True}, {"dtype": "float32"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"enforce_eager": True}, {"execution": "reference"}, {"dtype": "float32"}], ids=str
+)
 def test_settings_that_choose_the_plain_core(package, settings):
     cuda = arguments(package, **settings)
     assert cuda.enforce_eager and not cuda.additional_config["fev4b"]["fast_core"]
@@ -136,7 +139,7 @@ def test_an_8_gb_card_is_refused_but_two_will_do():
     [
         ([], {}, "finds no GPU"),
         ([A10], {"data_parallel_size": 2}, "is 2, and the visible GPUs are 1"),
-        ([A10, T4], {"data_parallel_size": 2}, "Tesla T4 is older than Ampere.*--dtype float32"),
+        ([A10, T4], {"data_parallel_size": 2}, "Tesla T4 is older than Ampere.*--dtype=float32"),
         ([Device("V100", 16 * GIB, (7, 0))], {"dtype": "float32"}, "doesn't run on the V100"),
     ],
 )
@@ -152,11 +155,34 @@ def test_gpus_that_will_do():
     assert choose_gpu([A10, busy], EngineSettings(data_parallel_size=2)) == busy
 
 
-def test_the_environment_overrides_unsafe_values(monkeypatch):
+def test_the_environment_overrides_unsafe_values(monkeypatch, tmp_path):
     unsafe = {"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_NO_USAGE_STATS": "0", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     for name, value in unsafe.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("VLLM_HOST_IP")
-    environment = engine_environment()
+    environment = engine_environment(EngineSettings(), tmp_path)
     assert [environment[name] for name in unsafe] == ["0", "1", "spawn"]
     assert (environment["VLLM_HOST_IP"], environment["GLOO_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
+
+
+@pytest.mark.parametrize(
+    ("visible", "settings", "chosen"),
+    [
+        (None, {"device": "cuda"}, None),
+        (None, {"device": torch.device("cuda", 2)}, "2"),
+        (None, {"device": "cuda:2", "tensor_parallel_size": 2}, "2,3"),
+        ("GPU-a,GPU-b", {"device": "cuda:0"}, "GPU-a,GPU-b"),
+        ("GPU-a,GPU-b", {"device": "cuda:1"}, "GPU-b"),
+        ("GPU-a,GPU-b", {"device": "cuda:2"}, ""),
+    ],
+)
+def test_the_device_counts_among_the_visible_gpus(monkeypatch, tmp_path, visible, settings, chosen):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert engine_environment(EngineSettings(**settings), tmp_path).get("CUDA_VISIBLE_DEVICES") == chosen
+
+
+def test_a_device_that_is_not_there_is_named():
+    with pytest.raises(StartupError, match="no GPU at --device=cuda:2"):
+        choose_gpu([], EngineSettings(device="cuda:2"))

@@ -10,4 +10,6 @@ from fev4b_vllm.serving import decider
 if __name__ == "__main__":
     module = os.environ.get("ENGINE", "tests.support.fake_engine")
     decider.EngineProcess = functools.partial(decider.EngineProcess, module=module)
+    if "ENGINE" not in os.environ:
+        decider.check_requirements = lambda settings: None  # the fake engine runs on any --device
     sys.exit(cli.main())

@@ -1,8 +1,8 @@
 """An engine without a model, run as the real one is: as a child process, over the real wire.
 
-FAKE_SPEED, in tokens a second, makes it work on one call at a time at that speed. With FAKE_CONTROL naming a folder,
-it logs the token count of each call that it starts to `started`, waits while `hold` exists, and misbehaves as `fault`
-says.
+FAKE_SPEED is the speed of its warm-up and of its work, in tokens a second. With FAKE_CONTROL naming a folder, it logs
+the token count of each call that it starts to `started`, waits while `hold` exists, works at the speed in `speed`, and
+misbehaves as `fault` says.
 """
 
 import asyncio
@@ -12,7 +12,9 @@ from pathlib import Path
 
 from fev4b_vllm.engine.child.host import main
 from fev4b_vllm.engine.interface import EngineInfo
+from fev4b_vllm.progress import mark_progress
 from fev4b_vllm.serving.watchdog import HEARTBEAT
+from tests.support.fake_device import LAYERS, FakeDevice
 
 
 def logits_of(prompt):
@@ -29,26 +31,35 @@ class FakeEngine:
         self.max_prompt_tokens = settings.max_model_len or 16384
         self.speed = float(os.environ.get("FAKE_SPEED", 0))
         self.control = Path(os.environ["FAKE_CONTROL"]) if "FAKE_CONTROL" in os.environ else None
-        self.device = asyncio.Lock()
+        self.device = FakeDevice(self.present_speed, lambda: mark_progress(0))
 
     async def start(self):
-        await self.wait_while_held()
-        return EngineInfo("fake", self.speed or 1e6, 16384, self.max_prompt_tokens)
+        while not self.present_speed():
+            await asyncio.sleep(0.01)
+        return EngineInfo("fake", self.speed or 1e6, self.max_prompt_tokens, marks_per_step=LAYERS)
 
     async def score(self, prompts, replica=None):
         scored = [logits_of(prompt) for prompt in prompts]
         if not (self.control or self.speed):
             return scored
         tokens = sum(len(prompt.token_ids) for prompt in prompts)
-        async with self.device:
-            if self.control and prompts != [HEARTBEAT]:
-                with (self.control / "started").open("a") as log:
-                    print(tokens, file=log)
-                self.misbehave(prompts, scored)
-            await self.wait_while_held()
-            if self.speed:
-                await asyncio.sleep(tokens / self.speed)
+        if not self.control or prompts == [HEARTBEAT]:
+            await self.device.run(tokens)
+        else:
+            await self.device.run(tokens, begin=lambda: self.log_start(tokens))
+            self.misbehave(prompts, scored)
         return scored
+
+    def present_speed(self):
+        if self.control and (self.control / "hold").exists():
+            return 0
+        if self.control and (self.control / "speed").exists():
+            return float((self.control / "speed").read_text())
+        return self.speed or 1e9
+
+    def log_start(self, tokens):
+        with (self.control / "started").open("a") as log:
+            print(tokens, file=log)
 
     def misbehave(self, prompts, scored):
         fault = self.control / "fault"
@@ -70,10 +81,6 @@ class FakeEngine:
                 raise RuntimeError(tokenizer.decode(prompts[0].token_ids))
             case "crash":
                 os._exit(1)
-
-    async def wait_while_held(self):
-        while self.control and (self.control / "hold").exists():
-            await asyncio.sleep(0.01)
 
     async def wait_dead(self):
         await asyncio.Event().wait()

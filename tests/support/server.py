@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, str(ROOT / "server.py")]
 FAKE_CLI = [sys.executable, "-m", "tests.support.fake_cli"]
 FAKE = [*FAKE_CLI, "serve"]
-PATIENT = ("--max-queued-tokens", 10**9, "--queue-timeout", 3600)  # no 429, however slow the machine
+PATIENT = ("--queue-timeout", 3600)  # no 429, however slow the machine
 
 
 def wait_for(condition, seconds=20):
@@ -55,6 +55,32 @@ def read_response(connection):
     raw = HTTPResponse(connection)
     raw.begin()
     return httpx.Response(raw.status, headers=raw.getheaders(), content=raw.read())
+
+
+class Control:
+    """Steers the fake engine."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        (folder / "started").touch()
+
+    def hold(self):
+        (self.folder / "hold").touch()
+
+    def release(self):
+        (self.folder / "hold").unlink(missing_ok=True)
+
+    def set_speed(self, tokens_per_second):
+        (self.folder / "next-speed").write_text(str(tokens_per_second))
+        (self.folder / "next-speed").replace(self.folder / "speed")
+
+    def fault(self, kind):
+        (self.folder / "fault").write_text(kind)
+
+    @property
+    def started(self):
+        return list(map(int, (self.folder / "started").read_text().split()))
 
 
 class Server:

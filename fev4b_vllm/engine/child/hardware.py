@@ -35,14 +35,10 @@ class Device:
         return native and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # oneDNN does the products
 
 
-def workers(settings: EngineSettings) -> int:
-    return settings.tensor_parallel_size * settings.data_parallel_size
-
-
 def find_gpu(settings: EngineSettings) -> Device:
     # In a process of its own: asking opens a CUDA context, which holds GPU memory until its process ends.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return choose_gpu(process.submit(_visible_gpus, workers(settings)).result(), settings)
+        return choose_gpu(process.submit(_visible_gpus, settings.workers).result(), settings)
 
 
 def _visible_gpus(most: int) -> list[Device]:
@@ -59,11 +55,12 @@ def _visible_gpus(most: int) -> list[Device]:
 def choose_gpu(gpus: list[Device], settings: EngineSettings) -> Device:
     if not gpus:
         raise StartupError(
-            "vLLM's CUDA build finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or install the `cpu` extra."
+            f"vLLM's CUDA build finds no GPU{f' at --device={settings.device}' if settings.first_gpu else ''}. "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or install the `cpu` extra."
         )
-    if len(gpus) < workers(settings) and settings.distributed_executor_backend != "ray":
+    if len(gpus) < settings.workers and settings.distributed_executor_backend != "ray":
         raise StartupError(
-            f"--tensor-parallel-size times --data-parallel-size is {workers(settings)}, and the visible GPUs are "
+            f"--tensor-parallel-size times --data-parallel-size is {settings.workers}, and the visible GPUs are "
             f"{len(gpus)}. Lower them, or check CUDA_VISIBLE_DEVICES."
         )
     oldest = min(gpus, key=lambda gpu: gpu.capability or ())
@@ -72,7 +69,7 @@ def choose_gpu(gpus: list[Device], settings: EngineSettings) -> Device:
     if not oldest.has_bf16 and settings.dtype in ("auto", "bfloat16"):
         raise StartupError(
             f"The {oldest.name} is older than Ampere, so it has no BF16. Use a newer GPU (A10, L4, RTX 30 series "
-            "or later), or pass --dtype float32, which is many times slower."
+            "or later), or pass --dtype=float32, which is many times slower."
         )
     return replace(oldest, free_bytes=min(gpu.free_bytes for gpu in gpus))
 
@@ -81,7 +78,7 @@ def find_cpu(settings: EngineSettings) -> Device:
     from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 
     free = psutil.virtual_memory().available + psutil.swap_memory().free
-    return Device("CPU", min(free, get_cgroup_memory_limit() or free) // workers(settings))
+    return Device("CPU", min(free, get_cgroup_memory_limit() or free) // settings.workers)
 
 
 def share_the_cpu(settings: EngineSettings) -> None:
@@ -90,7 +87,7 @@ def share_the_cpu(settings: EngineSettings) -> None:
 
     cores = min(torch.get_num_threads(), available_cpu_count())  # the second knows a container's quota
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // workers(settings))),
+        "OMP_NUM_THREADS": str(max(1, cores // settings.workers)),
         # A thread that is pinned, or spins while it waits, keeps the core from the thread that it waits for.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "GOMP_SPINCOUNT": "1000",

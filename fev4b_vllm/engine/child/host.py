@@ -5,12 +5,13 @@ import logging
 import os
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 
 import uvloop
 
-from fev4b_vllm.engine.interface import Engine
+from fev4b_vllm.engine.interface import Scorer
 from fev4b_vllm.engine.messages import Cancel, Channel, Score, Scored
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import log_failure, log_to_stderr
@@ -20,15 +21,22 @@ from fev4b_vllm.settings import EngineSettings
 
 logger = logging.getLogger("fev4b_vllm.engine")  # not __name__, which is __main__ here
 
-EngineFactory = Callable[[Model, EngineSettings], Engine]
+EngineFactory = Callable[[Model, EngineSettings], Scorer]
 
 
 def main(make_engine: EngineFactory) -> None:
     end_group_after(lambda: os.read(0, 1))
+    end_group_after(_until_adopted)  # a fork of the front end keeps that pipe open
     log_to_stderr()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     uvloop.run(_host(make_engine, connection))
+
+
+def _until_adopted() -> None:
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(0.5)
 
 
 async def _host(make_engine: EngineFactory, connection: socket.socket) -> None:
@@ -51,7 +59,7 @@ async def _host(make_engine: EngineFactory, connection: socket.socket) -> None:
     os._exit(0)  # unloading torch takes seconds, and nothing is left to save
 
 
-async def _answer_calls(engine: Engine, channel: Channel) -> None:
+async def _answer_calls(engine: Scorer, channel: Channel) -> None:
     running: dict[int, asyncio.Task[None]] = {}
 
     async def score(message: Score) -> None:
@@ -71,7 +79,7 @@ async def _answer_calls(engine: Engine, channel: Channel) -> None:
                 running.pop(call).cancel()
 
 
-def vllm_engine(model: Model, settings: EngineSettings) -> Engine:
+def vllm_engine(model: Model, settings: EngineSettings) -> Scorer:
     logger.info("Importing vLLM and looking at this machine")
     from fev4b_vllm.engine.child.vllm_engine import VllmEngine  # spawned workers import this module again
 

@@ -29,6 +29,7 @@ class Kind(Protocol):
     fast_core: bool
     execution: str  # for the summary
     max_positions: float  # infinite if the model has no limit
+    marks_per_step: int
 
     def tensor_bytes(self, step_tokens: int) -> int:
         """What one worker's tensors take: at most, for our backbone, and roughly, for a chat model."""
@@ -53,18 +54,19 @@ class Decision:
 
     def __init__(self, model: Model, readout: Readout, shape: Shape, settings: EngineSettings, device: Device) -> None:
         if settings.quantization:
-            raise StartupError(f"--quantization {settings.quantization} is for chat models only. Leave it out.")
+            raise StartupError(f"--quantization={settings.quantization} is for chat models only. Leave it out.")
         if settings.dtype == "float16":
-            raise StartupError("--dtype float16 can overflow in this model. Use bfloat16 or float32.")
+            raise StartupError("--dtype=float16 can overflow in this model. Use bfloat16 or float32.")
         if not shape.splits_into(settings.tensor_parallel_size):
             sizes = ", ".join(str(ranks) for ranks in range(1, 17) if shape.splits_into(ranks))
             raise StartupError(f"--tensor-parallel-size must divide this model's heads. Use one of {sizes}.")
         self._model, self._readout, self._shape, self._ranks = model, readout, shape, settings.tensor_parallel_size
         self.dtype = _dtype(settings, device)
-        self.fast_core = device.is_gpu and self.dtype == "bfloat16" and not settings.enforce_eager
+        self.fast_core = device.is_gpu and self.dtype == "bfloat16" and not settings.eager
         self.eager = not self.fast_core
         self.execution = "fast core in CUDA graphs" if self.fast_core else "plain core"
         self.max_positions: float = shape.max_positions
+        self.marks_per_step = len(shape.layer_types)
         self._weight_bytes = sum(parameter.nbytes for parameter in self._without_values().parameters())
 
     def tensor_bytes(self, step_tokens: int) -> int:
@@ -112,8 +114,9 @@ class Chat:
         # Configs name it in many ways, or leave it to a default of their class.
         self.max_positions: float = ModelArchConfigConvertorBase(config, self._config).derive_max_model_len_and_key()[0]
         self.dtype = _dtype(settings, device)
-        self.eager = not device.is_gpu if settings.enforce_eager is None else settings.enforce_eager
+        self.eager = not device.is_gpu if settings.eager is None else settings.eager
         self.execution = "eager" if self.eager else "compiled"
+        self.marks_per_step: int = self._config.num_hidden_layers if self.eager else 1
         self._itemsize: int = getattr(torch, self.dtype).itemsize
         self._stored_bytes = sum(map(files.file_size, files.weight_files(model.weights_dir)))
         self._stored_in_bf16 = files.weight_dtypes(model.weights_dir) == {"BF16"}

@@ -1,4 +1,4 @@
-"""vLLM's async engine behind the `Engine` interface."""
+"""vLLM's async engine behind the `Scorer` interface."""
 
 import asyncio
 import itertools
@@ -95,9 +95,9 @@ class VllmEngine:
         if unloaded := min(itertools.chain(*await self._ask_workers("unloaded_parameters")), default=None):
             raise files.damaged(self._model.weights_dir, f"lacks a tensor for {unloaded}")
         speed = sum([await self._check_and_time(replica) for replica in range(replicas)])
-        devices = f"{hardware.workers(self._settings)} x {self._device.name}"
+        devices = f"{self._settings.workers} x {self._device.name}"
         summary = f"{devices}, {self._settings.quantization or kind.dtype}, {kind.execution}"
-        return EngineInfo(summary, speed, lengths.step, lengths.prompt, replicas)
+        return EngineInfo(summary, speed, lengths.prompt, replicas, kind.marks_per_step)
 
     async def _check_and_time(self, replica: int) -> float:
         samples, lengths, on_gpu = self._samples, self._lengths, self._device.is_gpu

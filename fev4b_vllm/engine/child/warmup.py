@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from fev4b_vllm.engine.child.samples import Samples
-from fev4b_vllm.engine.interface import Engine, Prompt
+from fev4b_vllm.engine.interface import Prompt, Scorer
 
 
 def _steps(samples: Samples, long_tokens: int) -> list[Sequence[Prompt]]:
@@ -13,7 +13,7 @@ def _steps(samples: Samples, long_tokens: int) -> list[Sequence[Prompt]]:
     return [[samples.subject(long_tokens)], [short] * max(2, long_tokens // len(short.token_ids))]
 
 
-async def warm_up(engine: Engine, samples: Samples, long_tokens: int, replica: int) -> None:
+async def warm_up(engine: Scorer, samples: Samples, long_tokens: int, replica: int) -> None:
     # Triton builds a kernel anew for an argument that is 1 or a multiple of 16.
     token = samples.subject().token_ids[0]
     for length, count in ((48, 17), (49, 1), (64, 1)):
@@ -22,7 +22,7 @@ async def warm_up(engine: Engine, samples: Samples, long_tokens: int, replica: i
         await engine.score(prompts, replica)
 
 
-async def tokens_per_second(engine: Engine, samples: Samples, long_tokens: int, replica: int) -> float:
+async def tokens_per_second(engine: Scorer, samples: Samples, long_tokens: int, replica: int) -> float:
     speeds = []
     for prompts in _steps(samples, long_tokens):
         started = time.perf_counter()

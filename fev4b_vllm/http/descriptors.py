@@ -1,0 +1,50 @@
+"""Each connection takes a file descriptor. Out of them, the event loop resets new ones without a word."""
+
+import asyncio
+import logging
+import math
+import resource
+import time
+from collections import OrderedDict
+
+logger = logging.getLogger(__name__)
+
+_RESERVE = 64  # for the process's own files, and for connections that are about to close
+_WARNING_SECONDS = 60
+
+
+def raise_soft_limit() -> int:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
+
+
+class Descriptors:
+    """Near the limit, it says so, and makes room for each new connection by closing the one idle for longest."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._idle: OrderedDict[asyncio.Transport, None] = OrderedDict()
+        self._warned_at = -math.inf
+
+    def opened(self, transport: asyncio.Transport, connections: int) -> None:
+        if connections > max(self._limit - _RESERVE, self._limit // 2):
+            self._warn()
+            if self._idle:
+                self._idle.popitem(last=False)[0].close()
+        self.idle(transport)
+
+    def idle(self, transport: asyncio.Transport) -> None:
+        self._idle[transport] = None
+
+    def not_idle(self, transport: asyncio.Transport) -> None:
+        self._idle.pop(transport, None)
+
+    def _warn(self) -> None:
+        if time.monotonic() - self._warned_at > _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            logger.error(
+                "Running out of file descriptors: the limit is %d. Idle connections are being closed, and new ones "
+                "may be reset. Raise the hard limit (ulimit -Hn, or systemd's LimitNOFILE).",
+                self._limit,
+            )

@@ -1,0 +1,231 @@
+"""How requests arrive: upgrade offers, chunks, half-closed and slow connections, and too many of them."""
+
+import json
+import resource
+import select
+import socket
+import time
+
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.server import FAKE, Server, noul_request, post_bytes, read_response, wait_for
+
+MIB = 1 << 20
+BODY = json.dumps(noul_request()).encode()
+
+# Each client's writes, as recorded: OpenJDK 17.0.15's HttpClient, .NET 10's PostAsJsonAsync, and curl 7.88.1 --http2.
+RECORDED = {
+    "java": [
+        b"POST /v1/systemone HTTP/1.1\r\nConnection: Upgrade, HTTP2-Settings\r\nContent-Length: 94\r\n"
+        b"Host: 127.0.0.1:40257\r\nHTTP2-Settings: AAEAAEAAAAIAAAAAAAMAAAAAAAQBAAAAAAUAAEAAAAYABgAA\r\nUpgrade: h2c\r\n"
+        b"User-Agent: Java-http-client/17.0.15\r\nContent-Type: application/json\r\n\r\n",
+        b'{"state": "my order is late", "questions": {"q": {"type": "noul", "instructions": "urgent?"}}}',
+    ],
+    "java, from a stream": [
+        b"POST /v1/systemone HTTP/1.1\r\nConnection: Upgrade, HTTP2-Settings\r\nHost: 127.0.0.1:40257\r\n"
+        b"HTTP2-Settings: AAEAAEAAAAIAAAAAAAMAAAAAAAQBAAAAAAUAAEAAAAYABgAA\r\nTransfer-encoding: chunked\r\n"
+        b"Upgrade: h2c\r\nUser-Agent: Java-http-client/17.0.15\r\nContent-Type: application/json\r\n\r\n",
+        b'5e\r\n{"state": "my order is late", "questions": {"q": {"type": "noul", "instructions": "urgent?"}}}\r\n',
+        b"0\r\n\r\n",
+    ],
+    ".net": [
+        b"POST /v1/systemone HTTP/1.1\r\nHost: 127.0.0.1:40257\r\nTransfer-Encoding: chunked\r\n"
+        b"Content-Type: application/json; charset=utf-8\r\n\r\n"
+        b'57\r\n{"state":"my order is late","questions":{"q":{"type":"noul","instructions":"urgent?"}}}\r\n0\r\n\r\n'
+    ],
+    "curl": [
+        b"POST /v1/systemone HTTP/1.1\r\nHost: 127.0.0.1:40257\r\nUser-Agent: curl/7.88.1\r\nAccept: */*\r\n"
+        b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
+        b"Content-Type: application/json\r\nContent-Length: 94\r\n\r\n"
+        b'{"state": "my order is late", "questions": {"q": {"type": "noul", "instructions": "urgent?"}}}'
+    ],
+}
+OFFER = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
+offers = pytest.mark.parametrize("offer", ["", OFFER], ids=["plain", "h2c"])
+
+
+def chunked_bytes(body, headers="", size=50_000, ending=b"0\r\n\r\n"):
+    head = (
+        "POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        f"Transfer-Encoding: chunked\r\n{headers}\r\n"
+    )
+    chunks = (body[start : start + size] for start in range(0, len(body), size))
+    return head.encode() + b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in chunks) + ending
+
+
+def status(server, message):
+    with server.connect(message) as connection:
+        return read_response(connection).status_code
+
+
+def bodies_until_closed(connection):
+    _, *responses = connection.makefile("rb").read().split(b"HTTP/1.1 200 OK\r\n")
+    return [json.loads(response.partition(b"\r\n\r\n")[2]) for response in responses]
+
+
+@pytest.mark.parametrize("client", RECORDED)
+def test_what_real_clients_send(fake, client):
+    expected = fake.decide(noul_request())
+    with fake.connect() as connection:
+        for _ in range(2):
+            for write in RECORDED[client]:
+                connection.sendall(write)
+                time.sleep(0.01)
+            assert read_response(connection).json() == expected
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.sampled_from(["", OFFER]), st.integers(0, 40)), min_size=1, max_size=3), st.data())
+def test_any_framing_cut_anywhere_then_half_closed(fake, framings, data):
+    requests = [noul_request(f"order {number}") for number in range(len(framings))]
+    stream = b"".join(
+        chunked_bytes(json.dumps(request).encode(), offer, size) if size else post_bytes(request, headers=offer)
+        for request, (offer, size) in zip(requests, framings, strict=True)
+    )
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)), max_size=4)))
+    with fake.connect() as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+            time.sleep(0.002)
+            connection.sendall(stream[start:end])
+        connection.shutdown(socket.SHUT_WR)
+        assert bodies_until_closed(connection) == [fake.decide(request) for request in requests]
+
+
+@offers
+def test_size_limits_hold_for_any_framing(fake, offer):
+    for frame in (lambda body, headers: post_bytes(body, headers=headers), chunked_bytes):
+        zstd = f"{offer}Content-Encoding: zstd\r\n"
+        assert status(fake, frame(BODY.ljust(MIB), offer)) == 200
+        assert status(fake, frame(BODY.ljust(MIB + 1), offer)) == 413
+        assert status(fake, frame(zstandard.compress(BODY.ljust(MIB)), zstd)) == 200
+        assert status(fake, frame(zstandard.compress(BODY.ljust(MIB + 1)), zstd)) == 413
+        assert status(fake, frame(BODY, f"{offer}x: {'a' * 65536}\r\n")) == 431
+    assert status(fake, chunked_bytes(BODY.ljust(MIB + 1), offer, ending=b"")) == 413  # without waiting for the end
+
+
+@offers
+def test_what_surrounds_chunks(fake, offer):
+    assert status(fake, chunked_bytes(BODY, offer, ending=b"0;note=1\r\nContent-Encoding: gzip\r\n\r\n")) == 200
+    assert status(fake, chunked_bytes(BODY, offer, ending=b"zz\r\n")) == 400
+    assert status(fake, chunked_bytes(BODY, f"{offer}Content-Length: 5\r\n")) == 400
+    assert status(fake, chunked_bytes(BODY, offer).replace(b": chunked", b": gzip, chunked")) == 415
+    for opening in (b"0\r\ntrailer: ", b"1;extension="):
+        with fake.connect(chunked_bytes(BODY, offer, ending=opening)) as connection:
+            time.sleep(0.05)
+            connection.sendall(b"a" * 65537)
+            assert read_response(connection).status_code == 431
+
+
+@offers
+def test_a_client_that_waits_for_100_continue(fake, offer):
+    head = post_bytes(b"", length=len(BODY), headers=f"{offer}Expect: 100-continue\r\n")
+    with fake.connect(head) as connection:
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(BODY)
+        assert read_response(connection).status_code == 200
+
+
+def test_other_upgrades(fake):
+    websocket = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+    assert status(fake, websocket) == 200
+    for offer in ("", OFFER):
+        assert status(fake, f"CONNECT localhost:1 HTTP/1.1\r\nHost: localhost\r\n{offer}\r\n".encode()) == 400
+
+
+@offers
+def test_a_body_that_ends_early_is_never_answered(fake, offer):
+    for message in (post_bytes(BODY, len(BODY) + 1, offer), chunked_bytes(BODY, offer, ending=b"")):
+        with fake.connect(message) as connection:
+            connection.shutdown(socket.SHUT_WR)
+            response = read_response(connection)
+        assert response.status_code == 400 and "shorter" in response.text
+
+
+def test_a_half_closed_caller_is_answered_and_one_that_left_is_not(fake, start_fake, engine):
+    server = start_fake("--read-timeout", 0.3)
+    engine.hold()
+    staying = server.begin(noul_request())
+    staying.shutdown(socket.SHUT_WR)
+    wait_for(lambda: engine.started)
+    leaving = [server.connect(post_bytes(noul_request("~" * 99)) * count) for count in (1, 2)]
+    server.wait_accepted(3)
+    for connection in leaving:
+        connection.close()
+    server.wait_accepted(1)
+    time.sleep(0.4)  # past the read timeout, which is over for a whole request
+    engine.release()
+    assert bodies_until_closed(staying) == [fake.decide(noul_request())]
+    assert len(engine.started) == 1
+    assert "Traceback" not in server.log
+
+
+def trickle(connection, data):
+    for byte in data:
+        if select.select([connection], [], [], 0.1)[0]:
+            return
+        connection.sendall(bytes([byte]))
+    pytest.fail("the connection was never cut off")
+
+
+def test_tricklers_are_cut_off(start_fake):
+    server = start_fake("--read-timeout", 0.45)
+    request = post_bytes(noul_request())
+    slow = [(request, 0)]
+    for message in (request, post_bytes(BODY, headers=OFFER), chunked_bytes(BODY), chunked_bytes(BODY, OFFER, 1)):
+        slow.append((message, message.index(b"{")))
+    for message, sent in slow:
+        connection = server.connect(message[:sent])
+        trickle(connection, message[sent:-1])
+        response = read_response(connection)
+        assert response.status_code == 408 and "--read-timeout" in response.text
+
+    assert server.connect().recv(1) == b""
+
+    for opening, code, rest in ((request, 200, b"\r\n" * 50), (post_bytes(b"", length=1 << 30), 413, b" " * 100)):
+        connection = server.connect(opening)
+        assert read_response(connection).status_code == code
+        trickle(connection, rest)
+
+
+def test_an_idle_connection_outlives_the_read_timeout_and_uvicorns_default(start_fake):
+    connection = start_fake("--read-timeout", 0.5).begin(noul_request())
+    assert read_response(connection).status_code == 200
+    time.sleep(5.5)
+    connection.sendall(post_bytes(noul_request()))
+    assert read_response(connection).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "unfinished", [post_bytes(b"{", length=MIB), chunked_bytes(bytes(70_000), ending=b"")], ids=len
+)
+def test_unfinished_uploads_are_bounded(start_fake, unfinished):
+    server = start_fake()
+    uploads = [server.connect(unfinished) for _ in range(32)]
+    server.decide(noul_request())
+    large = noul_request("~" * 70_000)
+    wait_for(lambda: server.post(large).status_code == 429)
+    for upload in uploads:
+        upload.close()
+    wait_for(lambda: server.post(large).status_code == 422)
+
+
+def test_running_out_of_descriptors(package, engine):
+    limited = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 128 && exec "$@"', "sh", *FAKE]
+    with Server(limited, "--model-dir", package, env={"FAKE_CONTROL": str(engine.folder)}) as server:
+        assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (128, 128)
+        engine.hold()
+        busy = [server.begin(noul_request()) for _ in range(60)]
+        server.wait_accepted(60)
+        assert "descriptors" not in server.log
+
+        idle = []
+        for _ in range(600):
+            idle.append(server.connect(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"))
+            assert read_response(idle[-1]).status_code == 200
+        assert server.log.count("Running out of file descriptors: the limit is 128") == 1
+        engine.release()
+        assert [read_response(each).status_code for each in busy] == [200] * 60
