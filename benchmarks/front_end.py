@@ -32,11 +32,8 @@ def numbered(number: int) -> dict[str, Any]:
     return {name: each | {"instructions": f"{number:03} {each['instructions']}"} for name, each in QUESTIONS.items()}
 
 
-async def run_once(server: Server, messages: Iterator[bytes], clients: int, seconds: float) -> Run:
-    pool = Pool(server.port)
-    run = await closed_loop(lambda: pool.succeed(next(messages)), clients, seconds)
-    pool.close()
-    return run
+async def run_once(pool: Pool, messages: Iterator[bytes], clients: int, seconds: float) -> Run:
+    return await closed_loop(lambda: pool.succeed(next(messages)), clients, seconds)
 
 
 async def round_trips(servers: list[Server], rounds: int, seconds: float) -> None:
@@ -49,21 +46,23 @@ async def round_trips(servers: list[Server], rounds: int, seconds: float) -> Non
         request = sized_request(tokens, count_tokens, numbered(0))
         variants = (request | {"questions": numbered(0 if repeat else number)} for number in range(1000))
         messages = itertools.cycle([post_bytes(variant) for variant in variants])
-        runs: dict[Server, list[Run]] = {server: [] for server in servers}
+        runs: dict[Pool, list[Run]] = {Pool(server.port): [] for server in servers}
         for number in range(1 + rounds):
-            for server in reversed(servers) if number % 2 else servers:  # in turns, since the machine's speed drifts
-                runs[server].append(await run_once(server, messages, clients, seconds))
+            for pool in reversed(runs) if number % 2 else runs:  # in short turns, since the machine's speed drifts
+                runs[pool].append(await run_once(pool, messages, clients, seconds))
+        for pool in runs:
+            pool.close()
         ours, *others = (each[1:] for each in runs.values())  # the first round warms up
 
-        rates = [run.rate for run in ours]
-        median = sorted(ours, key=lambda run: run.rate)[rounds // 2]
-        row = [count_tokens(request), "repeated" if repeat else "new each time", clients, median.rate]
-        row += [f"{min(rates):,.0f} to {max(rates):,.0f}", median.p50_ms, median.p99_ms]
+        low, middle, high = statistics.quantiles(run.rate for run in ours)
+        whole = Run([latency for run in ours for latency in run.latencies], sum(run.seconds for run in ours))
+        row = [count_tokens(request), "repeated" if repeat else "new each time", clients]
+        row += [f"{middle:,.0f} ({low:,.0f} to {high:,.0f})", whole.p50_ms, whole.p99_ms]
         for theirs in others:
             low, middle, high = statistics.quantiles(a.rate / b.rate for a, b in zip(ours, theirs, strict=True))
             row.append(f"{middle:.2f} ({low:.2f} to {high:.2f})")
         rows.append(row)
-    header = ["tokens", "questions", "clients", "requests/s", "range", "p50 ms", "p99 ms"]
+    header = ["tokens", "questions", "clients", "requests/s (quartiles)", "p50 ms", "p99 ms"]
     print_table(header + ["over the other's (quartiles)"] * (len(servers) - 1), rows)
 
 
@@ -87,8 +86,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="checkpoint/tokenizer.json of the Fev package")
     parser.add_argument("--beside", type=Path, help="a checkout of another commit, to be measured in turns with this")
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--seconds", type=float, default=0.5, help="of each run")
+    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--seconds", type=float, default=0.06, help="of each run")
     arguments = parser.parse_args()
     first, *_, last = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fev4b_vllm.errors import Unavailable
 from fev4b_vllm.http.access import Access
@@ -13,15 +16,13 @@ from fev4b_vllm.http.gate import Gate, Guard, Origins
 from fev4b_vllm.http.listing import list_models
 from fev4b_vllm.http.metrics import Metrics
 from fev4b_vllm.http.openapi import describe_api
-from fev4b_vllm.http.responses import HttpError, error_response, json_response
+from fev4b_vllm.http.responses import HttpError, json_response
 from fev4b_vllm.serving.decider import Decider
 
 _OFF_BY_V1 = {f"{prefix}/{name}" for prefix in ("", "/v1/v1") for name in ("systemone", "decisions", "models")}
 
 
-def create_app(decider: Decider, access: Access, origins: Sequence[str]) -> FastAPI:
-    # No /docs page: it would load scripts from another site.
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+def create_app(decider: Decider, access: Access, origins: Sequence[str]) -> ASGIApp:
     metrics = Metrics(decider)
     decisions = DecisionRoutes(decider)
 
@@ -43,26 +44,29 @@ def create_app(decider: Decider, access: Access, origins: Sequence[str]) -> Fast
     async def openapi(_: Request) -> Response:
         return json_response(describe_api(decider.model_names, decider.max_questions))
 
-    # Plain routes: the body needs stricter parsing than FastAPI's own, so its injection would only cost time.
     posts = {"/v1/systemone": decisions.system_one, "/v1/decisions": decisions.openai}
     gets = {"/v1/models": models, "/health": health, "/ready": ready, "/metrics": prometheus, "/openapi.json": openapi}
-    for path, post in posts.items():
-        app.add_route(path, post, ["POST"])
-    for path, get in gets.items():
-        app.add_route(path, get, ["GET"])
+    routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
+    routes += [Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()]
+    # A bare router: a framework's own layers for errors would only cost time, beside `Guard`.
+    router = Router(routes, redirect_slashes=False)
 
-    app.add_middleware(Guard, access)
-    if origins:
-        app.add_middleware(Origins, origins)
-    app.add_middleware(Gate, metrics, {*posts, *gets})
-    return app
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = router  # so that it raises, and doesn't answer in plain text
+        try:
+            await router(scope, receive, send)
+        except HTTPException as error:
+            raise _no_route(scope["path"], error) from None
+
+    guarded = Guard(route, access)
+    return Gate(Origins(guarded, origins) if origins else guarded, metrics, {*posts, *gets})
 
 
-async def _no_route(request: Request, error: HTTPException) -> Response:
+def _no_route(path: str, error: HTTPException) -> HttpError:
     message = "Wrong method for this path." if error.status_code == 405 else "Unknown path. Try POST /v1/systemone."
-    if request.scope["path"] in _OFF_BY_V1:
+    if path in _OFF_BY_V1:
         message = (
             "The base URL is off: the path must begin with one /v1. The TypeSafe SDKs add it themselves; "
             "for openai and the Vercel AI SDK, the base URL ends in /v1."
         )
-    return error_response(HttpError(error.status_code, message, error.headers), request.scope)
+    return HttpError(error.status_code, message, error.headers)

@@ -9,8 +9,8 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from fev4b_vllm.http.descriptors import Descriptors
-from fev4b_vllm.http.half_close import HalfClosed
-from fev4b_vllm.http.responses import REQUEST_ID_HEADER, HttpError, error_response, new_request_id
+from fev4b_vllm.http.outbox import Outbox
+from fev4b_vllm.http.responses import CALLER_LEFT, REQUEST_ID_HEADER, HttpError, error_response, new_request_id
 
 logger = logging.getLogger("fev4b_vllm.requests")
 
@@ -27,7 +27,7 @@ class Connection(HttpToolsProtocol):
         self._between_requests = False
         self._header_bytes = 0  # since the last request or piece of a body, so trailers and chunk extensions count too
         self._answering: RequestResponseCycle | None = None  # `cycle` is a later one if requests are pipelined
-        self._half_closed = False
+        self._outbox = Outbox(transport)
         self._deadline: asyncio.TimerHandle | None = self.loop.call_later(self.read_timeout, self._too_slow)
         self.descriptors.opened(transport, len(self.connections))
 
@@ -35,8 +35,12 @@ class Connection(HttpToolsProtocol):
         self._clear_deadline()
         self.descriptors.not_idle(self.transport)
         if self._answering and not self._answering.response_complete:
+            # uvicorn would let the work run on, and an SDK that has timed out is already sending it again.
             self._answering.disconnected = True
-            self._answering.message_event.set()
+            scope: Any = self._answering.scope
+            scope.setdefault("cut_off_with", CALLER_LEFT)
+            if handler := scope.get("handler"):
+                handler.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -57,13 +61,11 @@ class Connection(HttpToolsProtocol):
         """Whether to stay open for writing."""
         if self._in_body:
             self._cut_off(400, "The body was shorter than its Content-Length or its chunks announced.")
-        if self.transport.is_closing() or self._answering is None or self.cycle.response_complete:
+        if self.transport.is_closing() or self.cycle is None or self.cycle.response_complete:
             return False
         self._clear_deadline()
         self.cycle.keep_alive = False
-        if not self._half_closed and not self._answering.response_started:
-            self._half_closed = True
-            self._answering.transport = HalfClosed(self.transport)
+        self._outbox.abort_if_caller_left()
         return True
 
     def on_message_begin(self) -> None:
@@ -98,12 +100,14 @@ class Connection(HttpToolsProtocol):
             )
 
     def on_response_complete(self) -> None:
+        self._outbox.flush()
         if not self.pipeline and not self.transport.is_closing():
             self.descriptors.idle(self.transport)
         super().on_response_complete()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
+        cycle.transport = self._outbox
         super()._start_asgi_task(cycle, app)
 
     def _parse(self, data: bytes) -> None:

@@ -1,15 +1,14 @@
 """The two routes that ask the model. Each only translates: bytes to a typed request, and the response back."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from fev4b_vllm.api import openai_dialect, strict_json
 from fev4b_vllm.api.openai_schema import OpenAIRequest
-from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, validate_request
+from fev4b_vllm.api.schema import DecisionRequest, validate_request
 from fev4b_vllm.http.body import read_body
 from fev4b_vllm.http.responses import HAS_SYSTEM_ONE_BODY, json_response
 from fev4b_vllm.serving.decider import Decider
@@ -27,7 +26,8 @@ class DecisionRoutes:
         self._parsers = Offloader(bounded=True)
 
     async def system_one(self, http: Request) -> Response:
-        return json_response(await self._decide(http, await self._read(http, validate_request)))
+        request = await self._read(http, validate_request)
+        return json_response(await self._decider.decide(request, http.scope["trace"]))
 
     async def openai(self, http: Request) -> Response:
         def validate(document: Any) -> tuple[DecisionRequest, OpenAIRequest | None]:
@@ -38,24 +38,10 @@ class DecisionRoutes:
             return openai_dialect.to_system_one(original), original
 
         request, original = await self._read(http, validate)
-        response = await self._decide(http, request)
+        response = await self._decider.decide(request, http.scope["trace"])
         return json_response(openai_dialect.from_system_one(original, response) if original else response)
 
     async def _read(self, http: Request, validate: Callable[[Any], T]) -> T:
         self._decider.require_ready()
         body = await read_body(http, self._uploads)
         return await self._parsers.run(len(body), lambda: validate(strict_json.loads(body)))
-
-    async def _decide(self, http: Request, request: DecisionRequest) -> DecisionResponse:
-        # uvicorn doesn't cancel a handler whose caller has left, and an SDK that times out sends the work again.
-        deciding = asyncio.create_task(self._decider.decide(request, http.scope["trace"]))
-        leaving = asyncio.ensure_future(http.receive())
-        leaving.add_done_callback(lambda _: deciding.cancel())
-        try:
-            return await deciding
-        except asyncio.CancelledError:
-            if leaving.done():
-                raise ClientDisconnect from None
-            raise
-        finally:
-            leaving.cancel()

@@ -1,5 +1,6 @@
 """What every request passes, whatever its path. From the outside in: `Gate`, `Origins` and `Guard`."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 
@@ -11,10 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.metrics import Metrics
-from fev4b_vllm.http.responses import REQUEST_ID_HEADER, HttpError, error_response, new_request_id
+from fev4b_vllm.http.responses import CALLER_LEFT, REQUEST_ID_HEADER, HttpError, error_response, new_request_id
 from fev4b_vllm.serving.decider import Trace
-
-_CALLER_LEFT = 499  # nginx's convention; never sent
 
 
 class Gate:
@@ -26,8 +25,9 @@ class Gate:
         self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, request_id, status = time.perf_counter(), new_request_id(), _CALLER_LEFT
+        started, request_id, status = time.perf_counter(), new_request_id(), CALLER_LEFT
         scope["request_id"] = request_id
+        scope["handler"] = asyncio.current_task()  # for the connection to cancel
         trace = scope["trace"] = Trace()
 
         async def send_with_id(message: Message) -> None:
@@ -40,8 +40,13 @@ class Gate:
         try:
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
-            status = scope.get("cut_off_with", _CALLER_LEFT)
+            status = scope.get("cut_off_with", CALLER_LEFT)
+        except asyncio.CancelledError:
+            if "cut_off_with" not in scope:
+                raise
+            status = scope["cut_off_with"]
         finally:
+            del scope["handler"]
             route = scope["path"] if scope["path"] in self._routes else "other"  # a path is a caller's text too
             self._metrics.record(request_id, route, status, trace, time.perf_counter() - started)
 

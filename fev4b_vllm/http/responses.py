@@ -17,6 +17,7 @@ from fev4b_vllm.logs import log_failure
 logger = logging.getLogger(__name__)
 
 REQUEST_ID_HEADER = b"x-typesafe-request-id"
+CALLER_LEFT = 499  # nginx's convention; logged, and never sent
 HAS_SYSTEM_ONE_BODY = "has_system_one_body"  # a key of the scope: errors on /v1/decisions then are System One's
 
 ERRORS = {
