@@ -58,7 +58,11 @@ class Pool:
         while self._idle and self._idle[-1].reader.at_eof():  # idle for longer than the server keeps it
             self._idle.pop().writer.close()
         connection = self._idle.pop() if self._idle else await Connection.open(self.port)
-        status = await connection.exchange(message)
+        try:
+            status = await connection.exchange(message)
+        except asyncio.CancelledError:
+            connection.writer.close()
+            raise
         self._idle.append(connection)
         return status
 

@@ -1,15 +1,20 @@
-"""Five times the capacity for a minute, then 20,000 mixed requests: `python -m benchmarks.overload [--vllm]`.
+"""Overload while the engine's speed changes, then 20,000 mixed requests: `python -m benchmarks.overload [--vllm]`.
 
-The server has default limits. Its engine is a fake one of fixed speed, or real vLLM with a small random model.
+The server has default limits. Its engine is a fake one, or real vLLM with a small random model. The engine has one
+core, and the front end and the load generator share another.
 """
 
 import argparse
 import asyncio
+import contextlib
 import json
+import os
 import random
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -18,44 +23,85 @@ import zstandard
 
 from benchmarks.load import MIB, Connection, Pool, Run, closed_loop, print_table, resident_bytes
 from tests.support.package import build_package
-from tests.support.server import FAKE, REAL, Server, noul_request, post_bytes
+from tests.support.server import FAKE, REAL, Control, Server, noul_request, post_bytes
+from tests.support.throttle import engine_cores, throttled
 
-FAKE_SPEED = "20000"
+FAKE_SPEED = 6000
+SLOWDOWN = 10
+SDK_SECONDS = 10
+MESSAGE = post_bytes(noul_request("order late " * 25))
+
+Slowed = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-async def overload(server: Server, seconds: float) -> None:
-    pool, message = Pool(server.port), post_bytes(noul_request("order late " * 200))
-    # More clients could fill the queue, and be refused.
-    capacity = max([(await closed_loop(lambda: pool.succeed(message), clients, 5)).rate for clients in (4, 8, 16)])
-    idle = await closed_loop(lambda: pool.succeed(message), 1, 1)
+@dataclass
+class Call:
+    outcome: int | str
+    sent: float
+    ended: float
 
-    async def timed() -> tuple[int, float, float]:
-        sent = time.perf_counter()
-        return await pool.exchange(message), sent, time.perf_counter()
 
-    # Open loop: arrivals keep their schedule whatever the server does.
-    rng, calls, started = random.Random(0), [], time.perf_counter()
-    due, ended = started, started + seconds
-    while (due := due + rng.expovariate(5 * capacity)) < ended:
+async def call(pool: Pool) -> Call:
+    """As an SDK makes it: it hangs up after its timeout."""
+    sent = time.perf_counter()
+    try:
+        async with asyncio.timeout(SDK_SECONDS):
+            return Call(await pool.exchange(MESSAGE), sent, time.perf_counter())
+    except TimeoutError:
+        return Call("gave up", sent, time.perf_counter())
+
+
+async def arrivals(pool: Pool, per_second: float, seconds: float) -> list[asyncio.Task[Call]]:
+    """An open loop: they keep their schedule whatever the server does."""
+    rng, calls, due = random.Random(0), [], time.perf_counter()
+    end = due + seconds
+    while (due := due + rng.expovariate(per_second)) < end:
         await asyncio.sleep(due - time.perf_counter())
-        calls.append(asyncio.create_task(timed()))
-    probes = []
-    for _ in range(80):
-        probes.append(asyncio.create_task(timed()))
-        await asyncio.sleep(0.1)
-    outcomes, after = await asyncio.gather(*calls), await asyncio.gather(*probes)
+        calls.append(asyncio.create_task(call(pool)))
+    await asyncio.sleep(end - time.perf_counter())
+    return calls
+
+
+async def capacities(pool: Pool, slowed: Slowed) -> tuple[float, float]:
+    """Requests a second at full speed and slowed, from clients that are too few to be refused."""
+    full = await closed_loop(lambda: pool.succeed(MESSAGE), 16, 15)
+    with slowed():
+        slow = await closed_loop(lambda: pool.succeed(MESSAGE), 4, 15)
+    return full.rate, slow.rate
+
+
+async def overload(server: Server, slowed: Slowed, seconds: float) -> None:
+    pool = Pool(server.port)
+    before = await capacities(pool, slowed)
+    idle = await closed_loop(lambda: pool.succeed(MESSAGE), 1, 2)
+
+    offered, started = 5 * before[0], time.perf_counter()
+    tasks = await arrivals(pool, offered, seconds)
+    with slowed():
+        tasks += await arrivals(pool, offered, seconds)
+    tasks += await arrivals(pool, offered, seconds)
+    ended = time.perf_counter()
+    afterwards = await asyncio.gather(*await arrivals(pool, before[0] / 10, 20))
+    calls = await asyncio.gather(*tasks)
+    after = await capacities(pool, slowed)  # again, since the machine's speed drifts
     pool.close()
 
-    goodput = sum(status == 200 and done < ended for status, _, done in outcomes) / seconds
-    waits = {
-        code: Run([done - sent for status, sent, done in outcomes if status == code], seconds) for code in (200, 429)
-    }
-    normal = 2 * idle.p50_ms / 1000 + 0.05
-    recovery = max((sent - ended for status, sent, done in after if status != 200 or done - sent > normal), default=0)
-    header = ["capacity/s", "offered/s", "statuses", "goodput", "p99 of 200, ms", "p99 of 429, ms", "recovery s"]
-    statuses = dict(Counter(status for status, _, _ in outcomes))
-    row = [capacity, len(calls) / seconds, statuses, f"{goodput / capacity:.0%}", waits[200].p99_ms, waits[429].p99_ms]
-    print_table(header, [[*row, recovery + 0.1]])
+    rows = []
+    for number, name in enumerate(["full", f"1/{SLOWDOWN}", "full again"]):
+        phase = [each for each in calls if (each.ended - started) // seconds == number]
+        outcomes = Counter(each.outcome for each in phase)
+        measured = before[number % 2], after[number % 2]
+        goodput = outcomes[200] / seconds / (sum(measured) / 2)
+        answered, refused = (
+            Run([e.ended - e.sent for e in phase if e.outcome == code], seconds) for code in (200, 429)
+        )
+        capacity = "{:.1f}, {:.1f}".format(*measured)
+        rows.append([name, capacity, dict(outcomes), f"{goodput:.0%}", answered.p99_ms, refused.p50_ms, refused.p99_ms])
+    header = ["speed", "capacity/s, before and after", "outcomes", "goodput", "200: p99 ms", "429: p50 ms", "p99 ms"]
+    print_table(header, rows)
+    normal = 2 * idle.p50_ms / 1000 + 0.2
+    disturbed = [each.sent - ended for each in afterwards if each.outcome != 200 or each.ended - each.sent > normal]
+    print(f"Offered {offered:.0f}/s. Answers were prompt again {max(disturbed, default=0):.1f} s after the overload.\n")
 
 
 async def soak(server: Server, total: int) -> None:
@@ -96,13 +142,27 @@ async def soak(server: Server, total: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", action="store_true")
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=60, help="of each speed")
     parser.add_argument("--requests", type=int, default=20_000)
     arguments = parser.parse_args()
+    first, *_, last = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch:
-        build_package(Path(scratch))
-        with Server(REAL if arguments.vllm else FAKE, "--model-dir", scratch, env={"FAKE_SPEED": FAKE_SPEED}) as server:
-            uvloop.run(overload(server, arguments.seconds))
+        package, control = build_package(Path(scratch, "package")), Control(Path(scratch, "control"))
+        env = {"FAKE_SPEED": str(FAKE_SPEED), "FAKE_CONTROL": str(control.folder)}
+        os.sched_setaffinity(0, {first})
+        with Server(REAL if arguments.vllm else FAKE, "--model-dir", package, env=env) as server:
+            for process in (psutil.Process(), psutil.Process(server.process.pid), server.children[0]):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, {last})
+
+            @contextlib.contextmanager
+            def slowed() -> Iterator[None]:
+                control.set_speed(FAKE_SPEED / SLOWDOWN)
+                with throttled(*engine_cores(server), SLOWDOWN) if arguments.vllm else contextlib.nullcontext():
+                    yield
+                control.set_speed(FAKE_SPEED)
+
+            uvloop.run(overload(server, slowed, arguments.seconds))
             uvloop.run(soak(server, arguments.requests))
 
 

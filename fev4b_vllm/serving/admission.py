@@ -13,7 +13,7 @@ from fev4b_vllm.serving.speed import Speed
 from fev4b_vllm.settings import QueueSettings
 
 # Work in the engine: enough for one step and the next. The rest waits here, where it can still be refused.
-_ENGINE_SECONDS = 0.5
+_ENGINE_SECONDS = 0.3
 _REVIEW_SECONDS = 0.2
 
 

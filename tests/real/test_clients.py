@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
 from typesafe_sdk import AsyncTypeSafeClient, Choice, Noul, Score, TypeSafeAuthenticationError, TypeSafeClient
 
@@ -53,6 +54,18 @@ def test_the_sdk_with_a_key(keyed_overlay):
         pytest.raises(TypeSafeAuthenticationError),
     ):
         client.system_one("hello", QUESTIONS)
+
+
+def test_the_openai_client(real, reference):
+    state, instructions = EXAMPLE["state"], "Who handles it?"
+    question = {"type": "choice", "instructions": instructions, "choices": [{"value": "billing"}, {"value": "other"}]}
+    with openai.OpenAI(base_url=f"{real.url}/v1", api_key="any") as client:
+        (answer,) = client.decisions.create(model="fev-4b", input=state, questions=[question]).answers
+    equivalent = {"type": "choice", "instructions": instructions, "criteria": {"billing": None, "other": None}}
+    request = {"state": state, "questions": {"q": equivalent}}
+    response = real.decide(request)
+    assert {each.value: each.probability for each in answer.probabilities} == response["answers"]["q"]["probabilities"]
+    assert_parity([response], [reference.probabilities(request)])
 
 
 @pytest.mark.parametrize("with_key", [False, True])

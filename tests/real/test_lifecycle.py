@@ -1,24 +1,24 @@
-"""Cancellation, drain and death."""
+"""Cancellation, drain, slowness and death."""
+
+from pathlib import Path
 
 import psutil
 import pytest
 
+from fev4b_vllm.progress import last_mark
 from tests.support.parity import REQUESTS, assert_parity
 from tests.support.server import FAKE, PATIENT, REAL, Server, is_gone, noul_request, read_response, wait_for
+from tests.support.throttle import engine_cores, throttled
 
 pytestmark = pytest.mark.slow
 
 FLAGS = ("--max-model-len", 4096, "--enforce-eager", *PATIENT)
 
 
-def core_of(server):
-    return next(child for child in server.children if "EngineCore" in " ".join(child.cmdline()))
-
-
 def test_cancellation_and_then_a_drain(package, expected, reference):
     env = {"ENGINE": "tests.support.faulty_host", "FAULT": "tell"}
     with Server(FAKE, "--model-dir", package, *FLAGS, env=env) as server:
-        children, core = server.children, core_of(server)
+        children, (core,) = server.children, engine_cores(server)
         long = noul_request("~" * 1000)
         ran_long = f" ran {len(reference.encode(long))} "
         server.decide(long)
@@ -51,7 +51,7 @@ def test_cancellation_and_then_a_drain(package, expected, reference):
 
 def test_engine_death(package):
     with Server(REAL, "--model-dir", package, *FLAGS, env={"FEV_API_KEY": "CANARY"}) as server:
-        children, core = server.children, core_of(server)
+        children, (core,) = server.children, engine_cores(server)
         server.decide(noul_request("CANARY"))
         core.suspend()
         callers = [server.begin(noul_request("CANARY" * 500)) for _ in range(20)]
@@ -71,3 +71,18 @@ def test_killing_the_server_and_its_engine_host_leaves_nothing_behind(package):
         server.process.kill()
         host.kill()
         wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_a_slow_step_is_no_stall_and_a_stuck_replica_is_one(package):
+    flags = ("--data-parallel-size", 2, "--stall-timeout", 1, "--max-model-len", 8192, "--enforce-eager")
+    with Server(REAL, "--model-dir", package, *flags) as server:
+        cores = engine_cores(server)
+        folder = Path(server.children[0].environ()["FEV4B_PROGRESS_FOLDER"])
+        assert all(last_mark(folder, replica) for replica in range(2))
+        with throttled(cores[0], 16), throttled(cores[1], 16):
+            server.decide(noul_request("~" * 4000))
+        assert "stalled" not in server.log
+
+        cores[1].suspend()  # while the other replica goes on marking and answering
+        assert server.process.wait(240) == 3
+        assert "stalled" in server.log
