@@ -9,4 +9,4 @@ from fev4b_vllm import Fev4B
 request = json.loads(Path(__file__).with_name("typed-request.json").read_bytes())
 
 with Fev4B(sys.argv[1]) as fev:
-    print(json.dumps(fev.decide(request), indent=2))
+    print(json.dumps(fev.decide(request["state"], request["questions"]), indent=2))

@@ -129,6 +129,13 @@ def test_a_client_that_waits_for_100_continue(fake, offer):
         assert read_response(connection).status_code == 200
 
 
+def test_responses_without_a_body_or_without_keep_alive(fake):
+    assert fake.http.head("/health").status_code == 200
+    for message in (post_bytes(BODY, headers="Connection: close\r\n"), post_bytes(BODY).replace(b"1.1", b"1.0", 1)):
+        with fake.connect(message) as connection:
+            assert bodies_until_closed(connection) == [fake.decide(noul_request())]
+
+
 def test_other_upgrades(fake):
     websocket = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
     assert status(fake, websocket) == 200

@@ -33,6 +33,8 @@ def test_fev_by_its_id_and_from_its_snapshot(package_copy, tmp_path):
 def test_a_cache_shows_damage_without_a_manifest(package, tmp_path):
     with Hub(package / "checkpoint", "org/flash", tmp_path) as hub:
         assert hub.load().startswith("org/flash ")
+    renamed = load_model(ModelSettings(model_dir=hub.snapshot, served_model_name="mine"))
+    assert (renamed.name, renamed.aliases) == ("mine", ("org/flash",))
     linked = tmp_path / "linked"
     linked.mkdir()
     for path in hub.snapshot.iterdir():

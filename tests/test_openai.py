@@ -177,6 +177,7 @@ def choice_of(*values):
         ),
         ({"questions": [PREDICATE | {"instructions": [PICTURE]}]}, "questions[0].instructions[0]", "no images"),
         ({"input": []}, "input", "at least 1"),
+        ({"input": {"text": "SECRET"}}, "input", "a string or an array"),
         ({"input": [{"role": "SECRET", "content": ""}]}, "input[0].role", "'user'"),
         ({"questions": [{"type": "SECRET"}]}, "questions[0]", "'predicate'"),
         ({"questions": [{"type": ["SECRET"]}]}, "questions[0]", "'predicate'"),

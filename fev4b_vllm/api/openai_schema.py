@@ -50,8 +50,14 @@ Part = Annotated[
 ]
 
 
+def _as_list(value: object, for_a_string: object) -> object:
+    if not isinstance(value, str | list):
+        raise PydanticCustomError("content_type", "Input should be a string or an array")
+    return [for_a_string] if isinstance(value, str) else value
+
+
 def _as_parts(value: object) -> object:
-    return [{"type": "input_text", "text": value}] if isinstance(value, str) else value
+    return _as_list(value, {"type": "input_text", "text": value})
 
 
 Parts = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
@@ -105,7 +111,7 @@ Item = Annotated[
 
 
 def _as_items(value: object) -> object:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    return _as_list(value, {"role": "user", "content": value})
 
 
 def _string_or_boolean(value: object) -> str | bool:

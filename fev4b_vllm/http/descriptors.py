@@ -1,9 +1,11 @@
 """Each connection takes a file descriptor. Out of them, the event loop resets new ones without a word."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import resource
+import sys
 import time
 from collections import OrderedDict
 
@@ -15,8 +17,10 @@ _WARNING_SECONDS = 60
 
 def raise_soft_limit() -> int:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return hard
+    with contextlib.suppress(OSError, ValueError):  # a sandbox may forbid it
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
 class Descriptors:
