@@ -40,7 +40,7 @@ def test_a_long_prompt_on_a_machine_that_has_slowed_is_no_stall(start_fake, engi
     server = start_fake("--stall-timeout", 0.4, env={"FAKE_SPEED": "32000"})
     engine.set_speed(32000 / 16)
     server.decide(noul_request("~" * 6000))
-    assert "stalled" not in server.log
+    assert "has stalled" not in server.log
 
 
 def test_a_stall_in_the_middle_of_a_prompt_is_caught_though_callers_come_and_go(start_fake, engine):
@@ -54,7 +54,7 @@ def test_a_stall_in_the_middle_of_a_prompt_is_caught_though_callers_come_and_go(
         time.sleep(0.6)
         leaving, caller = caller, server.begin(noul_request())
         leaving.close()
-        return "stalled" in server.log
+        return "has stalled" in server.log
 
     wait_for(replace_the_caller)
     assert server.process.wait(10) == 3

@@ -58,9 +58,12 @@ class PlainCore:
                 for block in _pieces(sequence, QUERY_BLOCK):
                     # Without a mask, the query heads that share a KV head are just more queries.
                     grouped = query[block].unflatten(1, (kv_heads, -1)).transpose(0, 1)
-                    attended = scaled_dot_product_attention(grouped.flatten(1, 2)[None], keys, values)
+                    attended = self.attend_block(grouped.flatten(1, 2)[None], keys, values)
                     output[block] = attended.reshape(grouped.shape).transpose(0, 1).flatten(1, 2)
         return output
+
+    def attend_block(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return scaled_dot_product_attention(queries, keys, values)
 
 
 def _pieces(whole: slice, size: int) -> list[slice]:

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 # A real prompt, since callers that time out and leave would hide a stall from any count of waiting requests.
 HEARTBEAT = Prompt([0] * 4, [3], [[0]])
 
-# How many times its usual share of a step one layer may take. A long prompt's attention alone takes three.
+# How many times its usual share of a step one layer may take. Layers differ, and the machine may have slowed.
 _SLOWDOWN = 64
 
 

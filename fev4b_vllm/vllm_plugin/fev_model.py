@@ -18,7 +18,7 @@ from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from fev4b_vllm.model.adapter import read_tensors
-from fev4b_vllm.vllm_plugin.marks import mark_each_layer
+from fev4b_vllm.vllm_plugin.marks import mark_each_layer, marking_plain_core
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Fev4BForDecision(nn.Module):
         self._ours = vllm_config.additional_config["fev4b"]
         self._dtype = vllm_config.model_config.dtype
         self._device = torch.empty(0).device  # vLLM makes this worker's device the default while it builds a model
-        self._core_type = core_type(self._ours["fast_core"])
+        self._core_type = core_type(fast=True) if self._ours["fast_core"] else marking_plain_core(vllm_config)
         self.pooler = SlottedPooler(self.read_out)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

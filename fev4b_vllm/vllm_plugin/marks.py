@@ -1,8 +1,9 @@
-"""Marks progress after each layer, so that a slow step isn't taken for a stalled one."""
+"""Marks progress within a step, so that a slow step isn't taken for a stalled one."""
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 
+from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.progress import mark_progress
 
 
@@ -13,3 +14,15 @@ def mark_each_layer(model: nn.Module, vllm_config: VllmConfig) -> None:
         if isinstance(module, nn.ModuleList):
             for layer in module:
                 layer.register_forward_hook(lambda *_: mark_progress(replica))
+
+
+def marking_plain_core(vllm_config: VllmConfig) -> type[PlainCore]:
+    """Attention grows with the square of a prompt's length, so a mark for its whole layer is too few."""
+    replica = vllm_config.parallel_config.data_parallel_index
+
+    class MarkingCore(PlainCore):
+        def attend_block(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            mark_progress(replica)
+            return super().attend_block(queries, keys, values)
+
+    return MarkingCore

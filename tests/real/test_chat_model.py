@@ -82,6 +82,7 @@ def test_probabilities_equal_transformers_in_fp32(folder, tokenizer):
     requests = [*random_requests(8), wide]
     with Server(REAL, "--model", HUB_ID, "--dtype", "float32", *PATIENT) as server:
         responses = server.decide_at_once(requests)
+        assert server.has_marked_progress(0)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert_parity(responses, [next_token_probabilities(model, tokenizer, each) for each in requests], FP32_LIMIT)
     assert responses[0]["model"] == HUB_ID

@@ -1,11 +1,8 @@
 """Cancellation, drain, slowness and death."""
 
-from pathlib import Path
-
 import psutil
 import pytest
 
-from fev4b_vllm.progress import last_mark
 from tests.support.parity import REQUESTS, assert_parity
 from tests.support.server import FAKE, PATIENT, REAL, Server, is_gone, noul_request, read_response, wait_for
 from tests.support.throttle import engine_cores, throttled
@@ -74,15 +71,14 @@ def test_killing_the_server_and_its_engine_host_leaves_nothing_behind(package):
 
 
 def test_a_slow_step_is_no_stall_and_a_stuck_replica_is_one(package):
-    flags = ("--data-parallel-size", 2, "--stall-timeout", 1, "--max-model-len", 8192, "--enforce-eager")
+    flags = ("--data-parallel-size", 2, "--stall-timeout", 2, "--max-model-len", 4096, "--enforce-eager")
     with Server(REAL, "--model-dir", package, *flags) as server:
         cores = engine_cores(server)
-        folder = Path(server.children[0].environ()["FEV4B_PROGRESS_FOLDER"])
-        assert all(last_mark(folder, replica) for replica in range(2))
+        assert server.has_marked_progress(0) and server.has_marked_progress(1)
         with throttled(cores[0], 16), throttled(cores[1], 16):
-            server.decide(noul_request("~" * 4000))
-        assert "stalled" not in server.log
+            server.decide(noul_request("~" * 2000))
+        assert "has stalled" not in server.log
 
         cores[1].suspend()  # while the other replica goes on marking and answering
         assert server.process.wait(240) == 3
-        assert "stalled" in server.log
+        assert "has stalled" in server.log

@@ -16,6 +16,8 @@ from pathlib import Path
 import httpx
 import psutil
 
+from fev4b_vllm.progress import FOLDER_VARIABLE, last_mark
+
 ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, str(ROOT / "server.py")]
 FAKE_CLI = [sys.executable, "-m", "tests.support.fake_cli"]
@@ -141,6 +143,9 @@ class Server:
 
     def wait_accepted(self, count):
         wait_for(lambda: self.metric("fev_queue_requests") + self.metric("fev_running_requests") == count)
+
+    def has_marked_progress(self, replica):
+        return last_mark(Path(self.children[0].environ()[FOLDER_VARIABLE]), replica) != 0
 
     def listening_addresses(self):
         processes = [psutil.Process(self.process.pid), *self.children]
