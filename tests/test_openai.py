@@ -225,6 +225,12 @@ def test_a_system_one_body_on_this_path(fake):
         assert (here.status_code, here.json()) == (there.status_code, there.json())
 
 
+def test_a_long_list_of_faults_is_not_gone_through(fake):
+    for body in ({"input": [0] * 100}, {"input": [{"role": "user", "content": [0] * 100}]}, {"questions": [0] * 100}):
+        response = fake.http.post("/v1/decisions", json={"input": "", "questions": [PREDICATE]} | body)
+        assert response.status_code == 400 and ";" not in response.json()["error"]["message"]
+
+
 def test_broken_json_has_both_shapes_of_error(fake):
     response = fake.http.post("/v1/decisions", content=b"{", headers={"content-type": "application/json"})
     assert response.status_code == 400

@@ -60,7 +60,10 @@ def _as_parts(value: object) -> object:
     return _as_list(value, {"type": "input_text", "text": value})
 
 
-Parts = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+# Only a list's first fault is looked for: describing 300,000 of them would hold up the server for a second.
+Parts = Annotated[
+    list[Part], Field(fail_fast=True), BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])
+]
 
 
 class Message(Strict):
@@ -162,7 +165,7 @@ Question = Annotated[
     | Annotated[ScoreQuestion, Tag("<score>")],
     _by_type("A question's type should be 'predicate', 'choice' or 'score'"),
 ]
-_Items = Annotated[list[Item], Field(min_length=1)]
+_Items = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
 
 
 class OpenAIRequest(Strict):

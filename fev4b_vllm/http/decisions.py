@@ -26,13 +26,18 @@ class DecisionRoutes:
         self._parsers = Offloader(bounded=True)
 
     async def system_one(self, http: Request) -> Response:
-        request = await self._read(http, validate_request)
+        def validate(document: Any) -> DecisionRequest:
+            self._count_questions(document)
+            return validate_request(document)
+
+        request = await self._read(http, validate)
         return json_response(await self._decider.decide(request, http.scope["trace"]))
 
     async def openai(self, http: Request) -> Response:
         def validate(document: Any) -> tuple[DecisionRequest, OpenAIRequest | None]:
-            if openai_dialect.is_system_one(document):
-                http.scope[HAS_SYSTEM_ONE_BODY] = True
+            http.scope[HAS_SYSTEM_ONE_BODY] = openai_dialect.is_system_one(document)
+            self._count_questions(document)
+            if http.scope[HAS_SYSTEM_ONE_BODY]:
                 return validate_request(document), None
             original = openai_dialect.validate(document)
             return openai_dialect.to_system_one(original), original
@@ -45,3 +50,9 @@ class DecisionRoutes:
         self._decider.require_ready()
         body = await read_body(http, self._uploads)
         return await self._parsers.run(len(body), lambda: validate(strict_json.loads(body)))
+
+    def _count_questions(self, document: Any) -> None:
+        """Before they are validated, which for 1 MiB of them would hold up other requests."""
+        questions = document.get("questions") if isinstance(document, dict) else None
+        if isinstance(questions, dict | list):
+            self._decider.check_question_count(len(questions))

@@ -24,7 +24,10 @@ class Compiler:
         if request.model is not None and request.model not in self.model_names:
             message = f"Unknown model. Use one of: {', '.join(self.model_names)}. Or allow this name with --model-alias"
             raise InvalidRequest.at(["model"], "unknown_model", message)
-        if (count := len(request.questions)) > self._settings.max_questions:
+        self.check_question_count(len(request.questions))
+
+    def check_question_count(self, count: int) -> None:
+        if count > self._settings.max_questions:
             message = f"{count} questions, and the limit is {self._settings.max_questions} (--max-questions)"
             raise InvalidRequest.at(["questions"], "too_long", message)
 

@@ -50,6 +50,7 @@ class Decider:
         self._compiler = Compiler(model, settings)
         self.model_names = self._compiler.model_names
         self.max_questions = settings.max_questions
+        self.check_question_count = self._compiler.check_question_count
         self._offloader = Offloader(bounded=queue is not None)
         self._phase: Status = "starting"
         self._watchdog: Watchdog | None = None
