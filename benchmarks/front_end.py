@@ -24,6 +24,10 @@ from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes
 
 QUESTIONS = json.loads((ROOT / "examples/typed-request.json").read_bytes())["questions"]
 
+PROCESSES = 5  # of each checkout: two of the same code can differ by a few percent
+
+Side = list[Server]
+
 # Tokens, clients, and whether the questions repeat
 CASES = [(200, 1, True), (200, 32, True), (200, 1, False), (200, 32, False), (1600, 1, True), (16000, 1, True)]
 
@@ -36,9 +40,24 @@ async def run_once(pool: Pool, messages: Iterator[bytes], clients: int, seconds:
     return await closed_loop(lambda: pool.succeed(next(messages)), clients, seconds)
 
 
-async def round_trips(servers: list[Server], rounds: int, seconds: float) -> None:
+async def in_turns(
+    sides: list[Side], messages: Iterator[bytes], clients: int, arguments: argparse.Namespace
+) -> list[list[Run]]:
+    """Each side's runs. The turns are short, since the machine's speed drifts."""
+    pools = [[Pool(server.port) for server in side] for side in sides]
+    runs: list[list[Run]] = [[] for _ in sides]
+    for number in range(PROCESSES + arguments.rounds):
+        order = range(len(sides))
+        for side in reversed(order) if number % 2 else order:
+            runs[side].append(await run_once(pools[side][number % PROCESSES], messages, clients, arguments.seconds))
+    for pool in itertools.chain(*pools):
+        pool.close()
+    return [each[PROCESSES:] for each in runs]  # each process's first round warms it up
+
+
+async def round_trips(sides: list[Side], arguments: argparse.Namespace) -> None:
     def count_tokens(request: Any) -> int:
-        response = servers[0].post(request)
+        response = sides[0][0].post(request)
         return response.json()["usage"]["input_tokens"] if response.is_success else MIB
 
     rows = []
@@ -46,13 +65,7 @@ async def round_trips(servers: list[Server], rounds: int, seconds: float) -> Non
         request = sized_request(tokens, count_tokens, numbered(0))
         variants = (request | {"questions": numbered(0 if repeat else number)} for number in range(1000))
         messages = itertools.cycle([post_bytes(variant) for variant in variants])
-        runs: dict[Pool, list[Run]] = {Pool(server.port): [] for server in servers}
-        for number in range(1 + rounds):
-            for pool in reversed(runs) if number % 2 else runs:  # in short turns, since the machine's speed drifts
-                runs[pool].append(await run_once(pool, messages, clients, seconds))
-        for pool in runs:
-            pool.close()
-        ours, *others = (each[1:] for each in runs.values())  # the first round warms up
+        ours, *others = await in_turns(sides, messages, clients, arguments)
 
         low, middle, high = statistics.quantiles(run.rate for run in ours)
         whole = Run([latency for run in ours for latency in run.latencies], sum(run.seconds for run in ours))
@@ -63,7 +76,7 @@ async def round_trips(servers: list[Server], rounds: int, seconds: float) -> Non
             row.append(f"{middle:.2f} ({low:.2f} to {high:.2f})")
         rows.append(row)
     header = ["tokens", "questions", "clients", "requests/s (quartiles)", "p50 ms", "p99 ms"]
-    print_table(header + ["over the other's (quartiles)"] * (len(servers) - 1), rows)
+    print_table(header + ["over the other's (quartiles)"] * (len(sides) - 1), rows)
 
 
 async def huge_bodies(server: Server) -> None:
@@ -93,13 +106,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         build_package(Path(scratch), tokenizer=arguments.tokenizer)
         os.sched_setaffinity(0, {first})
-        checkouts = filter(None, [ROOT, arguments.beside])
-        servers = [stack.enter_context(Server(FAKE, "--model-dir", scratch, cwd=each)) for each in checkouts]
-        for pid in (0, *(child.pid for server in servers for child in server.children)):
+        checkouts = [ROOT, arguments.beside] if arguments.beside else [ROOT]
+        sides = [
+            [stack.enter_context(Server(FAKE, "--model-dir", scratch, cwd=checkout)) for _ in range(PROCESSES)]
+            for checkout in checkouts
+        ]
+        for pid in (0, *(child.pid for server in itertools.chain(*sides) for child in server.children)):
             os.sched_setaffinity(pid, {last})
-        uvloop.run(round_trips(servers, arguments.rounds, arguments.seconds))
-        for server in servers:
-            uvloop.run(huge_bodies(server))
+        uvloop.run(round_trips(sides, arguments))
+        for checkout, side in reversed(list(zip(checkouts, sides, strict=True))):
+            print(checkout)
+            uvloop.run(huge_bodies(side[0]))
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class Fev4B:
     ) -> Iterator[DecisionResponse | InvalidRequest]:
         """Each request's response, in order, or its `InvalidRequest`. Any other error is raised in its place."""
         self._require_owner()
-        if isinstance(requests, str) or hasattr(requests, "keys"):  # one request, or a whole DataFrame
+        if isinstance(requests, str | Mapping) or hasattr(requests, "columns"):  # one request, or a whole DataFrame
             raise TypeError("decide_many takes a list or generator of requests, each with `state` and `questions`.")
         results = self._results(requests)
         return _with_bar(results, len(requests) if isinstance(requests, Sized) else None) if progress else results

@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas as pd
 import psutil
 import pytest
 from typesafe_sdk import Noul
@@ -105,8 +106,10 @@ def test_decide_many_keeps_the_order_with_errors_in_their_places(package, fake, 
         assert "request" not in capsys.readouterr().err
         assert list(fev.decide_many(requests, progress=True)) == expected
         assert "20/20" in capsys.readouterr().err
-        with pytest.raises(TypeError, match="list or generator"):
-            fev.decide_many(requests[0])
+        assert list(fev.decide_many(pd.Series(requests))) == expected
+        for not_requests in (requests[0], pd.DataFrame(requests)):
+            with pytest.raises(TypeError, match="list or generator"):
+                fev.decide_many(not_requests)
     assert results[:20] + results[23:] == expected * 31
     assert [error.problems[0]["type"] for error in results[20:23]] == [
         "finite_number",

@@ -87,6 +87,7 @@ def test_a_moment_reads_the_same_in_each_library(moment):
     ("value", "cause"),
     [
         *((missing, "missing") for missing in (np.nan, np.float32("nan"), pd.NA, pd.NaT, np.datetime64("NaT", "ns"))),
+        (np.ma.masked, "missing"),
         (np.float32("inf"), "finite"),
         (b"bytes", "A bytes"),
         (np.complex64(1), "A complex64"),

@@ -79,7 +79,7 @@ def _is_missing(value: object) -> bool:
         return bool(numpy.isnat(value))
     if isinstance(value, float):
         return math.isnan(value)
-    return _from_pandas(value, "NaTType") or _from_pandas(value, "NAType")
+    return value is numpy.ma.masked or _from_pandas(value, "NaTType") or _from_pandas(value, "NAType")
 
 
 def _from_pandas(value: object, class_name: str) -> bool:

@@ -15,10 +15,13 @@ _RESERVE = 64  # for the process's own files, and for connections that are about
 _WARNING_SECONDS = 60
 
 
-def raise_soft_limit() -> int:
+def raise_soft_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # a sandbox may forbid it
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _limit() -> int:
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
@@ -26,14 +29,14 @@ def raise_soft_limit() -> int:
 class Descriptors:
     """Near the limit, it says so, and makes room for each new connection by closing the one idle for longest."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
         self._idle: OrderedDict[asyncio.Transport, None] = OrderedDict()
         self._warned_at = -math.inf
 
     def opened(self, transport: asyncio.Transport, connections: int) -> None:
-        if connections > max(self._limit - _RESERVE, self._limit // 2):
-            self._warn()
+        limit = _limit()  # each time, since prlimit can change it
+        if connections > max(limit - _RESERVE, limit // 2):
+            self._warn(limit)
             if self._idle:
                 self._idle.popitem(last=False)[0].close()
         self.idle(transport)
@@ -44,11 +47,11 @@ class Descriptors:
     def not_idle(self, transport: asyncio.Transport) -> None:
         self._idle.pop(transport, None)
 
-    def _warn(self) -> None:
+    def _warn(self, limit: int) -> None:
         if time.monotonic() - self._warned_at > _WARNING_SECONDS:
             self._warned_at = time.monotonic()
             logger.error(
                 "Running out of file descriptors: the limit is %d. Idle connections are being closed, and new ones "
                 "may be reset. Raise the hard limit (ulimit -Hn, or systemd's LimitNOFILE).",
-                self._limit,
+                limit,
             )

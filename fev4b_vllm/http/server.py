@@ -31,6 +31,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: HttpSettings, load: Callable[[], Decider]) -> None:
+    raise_soft_limit()
     with _bind(settings) as listener:
         access = Access(os.environ.get("FEV_API_KEY"), listener.getsockname()[0], settings)
         with _explained(settings):
@@ -60,10 +61,10 @@ def _explained(settings: HttpSettings) -> Iterator[None]:
 async def _run(decider: Decider, access: Access, listener: socket.socket, settings: HttpSettings) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    limits = {"read_timeout": settings.read_timeout, "descriptors": Descriptors(raise_soft_limit())}
+    shared = {"read_timeout": settings.read_timeout, "descriptors": Descriptors()}
     config = uvicorn.Config(
         create_app(decider, access, settings.allowed_origin),
-        http=type("Connection", (Connection,), limits),
+        http=type("Connection", (Connection,), shared),
         ws="none",
         lifespan="off",
         log_config=None,

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-_PERIOD_SECONDS = 0.1
+_PERIOD_SECONDS = 0.4  # in much shorter turns, waking up takes a good part of each
 
 
 def engine_cores(server):
