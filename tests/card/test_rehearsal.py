@@ -58,7 +58,11 @@ def check_answers(server, cases):
 
 @pytest.mark.parametrize(
     ("card", "flags"),
-    [(A10 | {"kernels": "interpreted"}, []), (H100, ["--tensor-parallel-size", 2]), (A10 | {"v2": True}, [])],
+    [
+        (A10 | {"kernels": "interpreted"}, []),
+        (H100, ["--tensor-parallel-size", 2]),
+        pytest.param(A10 | {"v2": True}, [], marks=pytest.mark.variation),
+    ],
     ids=["interpreted", "two-hoppers", "v2-runner"],
 )
 def test_padded_steps_give_the_oracles_numbers(start, cases, card, flags):
@@ -73,7 +77,11 @@ def test_padded_steps_give_the_oracles_numbers(start, cases, card, flags):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("stale padding", "in the check 'padding'"), ("crash", "it crashed: .*died")]
+    ("fault", "reason"),
+    [
+        ("stale padding", "in the check 'padding'"),
+        pytest.param("crash", "it crashed: .*died", marks=pytest.mark.variation),
+    ],
 )
 def test_the_plain_core_serves_when_the_fast_one_fails(start, cases, fault, reason):
     with start(A10 | {"fault": fault}, "--max-model-len", 512) as server:

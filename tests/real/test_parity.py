@@ -56,7 +56,11 @@ def test_an_overlay(keyed_overlay, package, overlay):
 
 @pytest.mark.parametrize(
     ("layers", "ranks"),
-    [(32, 1), pytest.param(32, 2, marks=pytest.mark.slow), pytest.param(4, 1, marks=pytest.mark.slow)],
+    [
+        (32, 1),
+        pytest.param(32, 2, marks=pytest.mark.slow),
+        pytest.param(4, 1, marks=[pytest.mark.slow, pytest.mark.variation]),
+    ],
 )
 def test_fp32(layers, ranks, package, tmp_path, request):
     if ranks > 1:
@@ -77,6 +81,7 @@ def test_fp32(layers, ranks, package, tmp_path, request):
 
 
 @pytest.mark.slow
+@pytest.mark.variation
 def test_two_bf16_ranks(package, expected, two_devices):
     with Server(REAL, "--model-dir", package, "--tensor-parallel-size", 2, "--dtype", "bfloat16", *PATIENT) as server:
         assert_parity(server.decide_at_once(REQUESTS), expected)

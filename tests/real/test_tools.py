@@ -21,6 +21,7 @@ def test_compare_passes_a_server_against_itself_and_fails_another_adapter(
 
 
 @pytest.mark.slow
+@pytest.mark.variation
 def test_batch_over_banking77_killed_and_resumed(shared, package, real, reference, tmp_path):
     source, output = shared / "labelled/banking77-test.csv", tmp_path / "out.jsonl"
     questions = {"card": {"type": "noul", "instructions": "card?"}}
