@@ -88,7 +88,7 @@ def test_a_moment_reads_the_same_in_each_library(moment):
     [
         *((missing, "missing") for missing in (np.nan, np.float32("nan"), pd.NA, pd.NaT, np.datetime64("NaT", "ns"))),
         (np.ma.masked, "missing"),
-        (np.float32("inf"), "finite"),
+        *((number, "finite") for number in (np.float32("inf"), Decimal("NaN"), Decimal("-Infinity"))),
         (b"bytes", "A bytes"),
         (np.complex64(1), "A complex64"),
         (pd.DataFrame({"a": [1]}), "A DataFrame"),

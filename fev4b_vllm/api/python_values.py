@@ -37,6 +37,8 @@ def _plain(value: Any, path: _Path) -> Any:
         raise InvalidRequest.at(path, "finite_number", "A missing value (NaN, NaT or NA) isn't finite JSON. Use None")
     if isinstance(value, float):
         return value
+    if isinstance(value, Decimal) and not value.is_finite():  # as text, it would pass for a word
+        raise InvalidRequest.at(path, "finite_number", "Numbers must be finite")
     if isinstance(value, numpy.bool_ | numpy.integer | numpy.floating | numpy.datetime64 | numpy.timedelta64):
         return _plain(_from_numpy(value), path)
     if isinstance(value, datetime.date | datetime.time):
