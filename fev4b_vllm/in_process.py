@@ -47,15 +47,25 @@ class Fev4B:
             raise
 
     def decide(
-        self, state: Any = None, questions: Mapping[str, Any] | None = None, *, request: Mapping[str, Any] | None = None
+        self,
+        state: Any = None,
+        questions: Mapping[str, Any] | None = None,
+        *,
+        model: str | None = None,
+        request: Mapping[str, Any] | None = None,
     ) -> DecisionResponse:
         """`decide(state, questions)` or `decide(request)`: what POST /v1/systemone would give, as a dict."""
-        return self._submit(_one_request(state, questions, request)).result()
+        return self._submit(_one_request(state, questions, model, request)).result()
 
     async def adecide(
-        self, state: Any = None, questions: Mapping[str, Any] | None = None, *, request: Mapping[str, Any] | None = None
+        self,
+        state: Any = None,
+        questions: Mapping[str, Any] | None = None,
+        *,
+        model: str | None = None,
+        request: Mapping[str, Any] | None = None,
     ) -> DecisionResponse:
-        return await asyncio.wrap_future(self._submit(_one_request(state, questions, request)))
+        return await asyncio.wrap_future(self._submit(_one_request(state, questions, model, request)))
 
     def decide_many(
         self, requests: Iterable[Mapping[str, Any]], *, progress: bool = False
@@ -134,11 +144,13 @@ def _read_keywords(directory: object, keywords: dict[str, Any]) -> tuple[ModelSe
     return ModelSettings.of(**keywords), EngineSettings.of(**engine)
 
 
-def _one_request(state: object, questions: object, request: object) -> object:
+def _one_request(state: object, questions: object, model: object, request: object) -> object:
     if request is not None and (state is not None or questions is not None):
         raise TypeError("Give a whole request, or a state and questions, but not both.")
     if questions is not None:
-        return {"state": state, "questions": questions}
+        return {"model": model, "state": state, "questions": questions}
+    if model is not None:
+        raise TypeError("model= goes with a state and questions. A whole request has its own `model`.")
     return state if request is None else request
 
 

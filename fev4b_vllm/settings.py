@@ -1,9 +1,10 @@
 """What a user may set. The command line's flags and `Fev4B`'s keywords both come from these classes."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -11,6 +12,7 @@ from fev4b_vllm.errors import StartupError
 
 MAX_PROMPT_TOKENS = 16384  # by default, as on the reference server
 MIN_STEP_TOKENS = 1024  # the self-check needs three prompts in one step
+MAX_OVERLAYS = 32  # each adds about 0.4% to every token's arithmetic
 
 
 class Settings(BaseModel):
@@ -31,6 +33,34 @@ class Settings(BaseModel):
             raise StartupError(f"{source}: {message}") from None
 
 
+class Overlay(NamedTuple):
+    name: str
+    folder: Path
+
+
+def _read_overlays(given: object) -> list[Overlay]:
+    """A list of NAME=DIR, or from Python also a mapping."""
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    elif isinstance(given, list | tuple):
+        pairs = [str(each).partition("=")[::2] for each in given]
+    else:
+        raise ValueError('Give a mapping of names to folders, such as {"support": "overlays/support"}.')
+
+    overlays: dict[str, Overlay] = {}
+    for name, folder in pairs:
+        if not (folder and isinstance(folder, str | os.PathLike)):
+            raise ValueError(f"{name!r} needs a name and a folder, as in support=overlays/support.")
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}", name)):
+            raise ValueError(f"{name!r} is no name. Use up to 100 ASCII letters and digits, with _ . : / - between.")
+        if name in overlays:
+            raise ValueError(f"Two overlays are called {name}.")
+        overlays[name] = Overlay(name, Path(folder))
+    if len(overlays) > MAX_OVERLAYS:
+        raise ValueError(f"{len(overlays)} overlays, and the limit is {MAX_OVERLAYS}. Spread them over more servers.")
+    return list(overlays.values())
+
+
 class ModelSettings(Settings):
     """Model"""
 
@@ -38,6 +68,11 @@ class ModelSettings(Settings):
     model: str | None = Field(None, description="a Hugging Face Hub id, downloaded if need be")
     revision: str | None = Field(None, description="branch, tag or commit of --model")
     adaptation_dir: Path | None = Field(None, description="an overlay that replaces Fev's adapter and temperature")
+    overlay: Annotated[list[Overlay], BeforeValidator(_read_overlays)] = Field(
+        [],
+        title="NAME=DIR",
+        description=f"an overlay to serve beside Fev, for requests whose model is NAME; up to {MAX_OVERLAYS} times",
+    )
     served_model_name: str | None = Field(None, min_length=1, description="the name in requests and responses")
     model_alias: list[Annotated[str, Field(min_length=1)]] = Field(
         [], description="another name that requests may use, such as jev-1.13.0; repeatable"
@@ -46,7 +81,7 @@ class ModelSettings(Settings):
         "joint", description="one sequence for a request's questions, or one for each"
     )
     temperature: float = Field(
-        1.0, ge=0.001, le=1000, description="divides the logits, on top of the model's own temperature; eval fits one"
+        1.0, ge=0.001, le=1000, description="multiplies the default model's own temperature; eval fits one"
     )
     keep_lean: bool = Field(False, description="don't correct a chat model's nouls for its lean to yes or no")
     max_questions: int = Field(64, ge=1, description="questions in one request")

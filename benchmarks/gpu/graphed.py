@@ -8,6 +8,7 @@ from torch import Tensor
 from fev4b_vllm.backbone.fast import FastCore
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.engine.interface import Logits, Prompt
 
 
@@ -32,7 +33,7 @@ class GraphedBackbone:
         ids, positions, reads = [], [], []
         for prompt in prompts:
             reads += [len(ids) + position for position in prompt.positions]
-            ids += prompt.token_ids
+            ids += tagged(prompt.token_ids, prompt.adapter)
             positions += range(len(prompt.token_ids))
         tokens = len(ids)
         self._ids[:tokens] = torch.tensor(ids)
@@ -53,7 +54,7 @@ class GraphedBackbone:
 
     async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
         with torch.inference_mode():
-            hidden = self.backbone.run_alone(prompt.token_ids, FastCore if fast else PlainCore)
+            hidden = self.backbone.run_alone(tagged(prompt.token_ids, prompt.adapter), FastCore if fast else PlainCore)
             logits: Logits = (hidden[prompt.positions].float() @ self._readout.T).tolist()
         return logits
 

@@ -37,7 +37,8 @@ class FastCore:
 
     def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
         for each in inputs:
-            torch._dynamo.maybe_mark_dynamic(each, 0)
+            if each is not None:
+                torch._dynamo.maybe_mark_dynamic(each, 0)
         method: Any = function
         return cast(Result, _compiled(method.__func__)(method.__self__, *inputs))
 

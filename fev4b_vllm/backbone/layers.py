@@ -36,9 +36,9 @@ class MLP(nn.Module):
         self.gate_and_up = weights.fan_out(shape.hidden, gate_proj=[units], up_proj=[units])
         self.down = weights.fan_in("down_proj", units, shape.hidden)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_and_up(x).chunk(2, dim=1)
-        return self.down(silu(gate).mul_(up))
+    def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        gate, up = self.gate_and_up(x, adapters).chunk(2, dim=1)
+        return self.down(silu(gate).mul_(up), adapters)
 
 
 class GatedAttention(nn.Module):
@@ -57,20 +57,20 @@ class GatedAttention(nn.Module):
         exponents = torch.arange(0, shape.rotary_size, 2, dtype=torch.float32, device="cpu") / shape.rotary_size
         self.frequencies = frozen((1 / shape.rotary_base**exponents).to(weights.device))
 
-    def forward(self, x: Tensor, core: Core) -> Tensor:
-        query, key, value, gate = core.tokenwise(self.before, x, core.positions)
-        return core.tokenwise(self.after, core.attention(query, key, value), gate)
+    def forward(self, x: Tensor, adapters: Tensor | None, core: Core) -> Tensor:
+        query, key, value, gate = core.tokenwise(self.before, x, adapters, core.positions)
+        return core.tokenwise(self.after, core.attention(query, key, value), gate, adapters)
 
-    def before(self, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-        gated_query, key, value = self.inputs(x).split(self.widths, dim=1)
+    def before(self, x: Tensor, adapters: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
+        gated_query, key, value = self.inputs(x, adapters).split(self.widths, dim=1)
         query, gate = _in_heads(gated_query, 2 * self.head_size).chunk(2, dim=2)
         key, value = _in_heads(key, self.head_size), _in_heads(value, self.head_size)
         angles = positions[:, None, None] * self.frequencies
         query, key = _rotate(self.query_norm(query), angles), _rotate(self.key_norm(key), angles)
         return query.to(x.dtype), key.to(x.dtype), value, gate
 
-    def after(self, attended: Tensor, gate: Tensor) -> Tensor:
-        return self.output((attended * gate.sigmoid()).flatten(1))
+    def after(self, attended: Tensor, gate: Tensor, adapters: Tensor | None) -> Tensor:
+        return self.output((attended * gate.sigmoid()).flatten(1), adapters)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -121,20 +121,20 @@ class GatedDeltaNet(nn.Module):
         self.norm = RMSNorm(weights.whole("norm.weight", values.size), shape.norm_eps)
         self.output = weights.fan_in("out_proj", values, shape.hidden)
 
-    def forward(self, x: Tensor, core: Core) -> Tensor:
-        *inputs, gate = core.tokenwise(self.before, x, core.positions, looks_back=self.looks_back)
-        return core.tokenwise(self.after, core.delta_rule(*inputs), gate)
+    def forward(self, x: Tensor, adapters: Tensor | None, core: Core) -> Tensor:
+        *inputs, gate = core.tokenwise(self.before, x, adapters, core.positions, looks_back=self.looks_back)
+        return core.tokenwise(self.after, core.delta_rule(*inputs), gate, adapters)
 
-    def before(self, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-        query, key, value, gate, beta, step = self.inputs(x).split(self.widths, dim=1)
+    def before(self, x: Tensor, adapters: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, gate, beta, step = self.inputs(x, adapters).split(self.widths, dim=1)
         query = _unit(_in_heads(self.query_conv(query, positions), self.key_size)).to(x.dtype)
         key = _unit(_in_heads(self.key_conv(key, positions), self.key_size)).to(x.dtype)
         value = _in_heads(self.value_conv(value, positions), self.value_size).to(x.dtype)
         log_decay = -self.decay_rate * softplus(step + self.step_bias)
         return query, key, value, log_decay, beta.float().sigmoid(), _in_heads(gate, self.value_size)
 
-    def after(self, recalled: Tensor, gate: Tensor) -> Tensor:
-        return self.output(self.norm(recalled).mul_(silu(gate.float())).to(gate.dtype).flatten(1))
+    def after(self, recalled: Tensor, gate: Tensor, adapters: Tensor | None) -> Tensor:
+        return self.output(self.norm(recalled).mul_(silu(gate.float())).to(gate.dtype).flatten(1), adapters)
 
 
 def _in_heads(x: Tensor, size: int) -> Tensor:

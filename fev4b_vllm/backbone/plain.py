@@ -33,7 +33,8 @@ class PlainCore:
         outputs: list[Tensor] = []
         for slab in _pieces(slice(0, tokens), SLAB):
             overlap = min(looks_back, slab.start)
-            result = function(*(each[slab.start - overlap : slab.stop] for each in inputs))
+            rows = slice(slab.start - overlap, slab.stop)
+            result = function(*(None if each is None else each[rows] for each in inputs))
             parts = result if isinstance(result, tuple) else (result,)
             outputs = outputs or [part.new_empty(tokens, *part.shape[1:]) for part in parts]
             for output, part in zip(outputs, parts, strict=True):

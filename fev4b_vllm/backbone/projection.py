@@ -1,6 +1,8 @@
-"""A linear layer with its LoRA update, unmerged: merging into BF16 weights would round small changes away."""
+"""A linear layer with its LoRA updates, unmerged: merging into BF16 weights would round small changes away."""
 
 import functools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,34 +16,61 @@ def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-class FoldedProjection(nn.Module):
+class Factors(NamedTuple):
+    """One adapter's update to one layer is B(Ax). Its scale is part of B."""
+
+    a: Tensor
+    b: Tensor
+
+
+class Projection(nn.Module):
+    """All adapters' factors lie side by side, as if they were those of one adapter of a higher rank."""
+
+    def __init__(self, adapters: Sequence[Factors], dtype: torch.dtype, spare_rows: int = 0) -> None:
+        super().__init__()
+        self.lora_a = frozen(pad(torch.cat([each.a for each in adapters]), (0, 0, 0, spare_rows)).to(dtype))
+        owners = [index for index, each in enumerate(adapters) for _ in range(len(each.a))] + [-1] * spare_rows
+        self.owners = frozen(torch.tensor(owners, dtype=torch.int32, device=self.lora_a.device))  # of each row of A
+
+    def reduce(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        """Ax, and zeros in the columns of all but each token's own adapter. None stands for the only adapter."""
+        reduced = linear(x, self.lora_a)
+        # Not a product with the mask: another adapter's infinity would become NaN.
+        return reduced if adapters is None else torch.where(adapters[:, None] == self.owners, reduced, 0)
+
+    def scale_adapters(self, adapters: Collection[int], factor: float) -> None:
+        is_chosen = torch.isin(self.owners, self.owners.new_tensor(list(adapters)))
+        self.lora_a.data.mul_(torch.where(is_chosen, factor, 1.0)[:, None])
+
+
+class FoldedProjection(Projection):
     """Wx + B(Ax) as [W B][x; Ax]: the update joins the base product's FP32 sum, and the output is written once."""
 
-    def __init__(self, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> None:
-        super().__init__()
+    def __init__(self, weight: Tensor, adapters: Sequence[Factors]) -> None:
         packed = _onednn_takes(weight)
-        spare = 0 if packed else -len(lora_a) % _ALIGNMENT
-        self.lora_a = frozen(pad(lora_a, (0, 0, 0, spare)).to(weight.dtype))
+        lora_b = torch.cat([each.b for each in adapters], dim=1)
+        spare = 0 if packed else -lora_b.shape[1] % _ALIGNMENT
+        super().__init__(adapters, weight.dtype, spare)
         folded = torch.cat([weight, pad(lora_b, (0, spare)).to(weight.dtype)], dim=1)
         # oneDNN would otherwise rearrange the matrix at each call.
         self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(folded, None) if packed else folded)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         if len(self.lora_a):
-            x = torch.cat([x, linear(x, self.lora_a)], dim=1)
+            x = torch.cat([x, self.reduce(x, adapters)], dim=1)
         return _onednn_linear(x, self.weight) if self.weight.is_mkldnn else linear(x, self.weight)
 
 
-class WidenedProjection(nn.Module):
+class WidenedProjection(Projection):
     """The same in FP32 arithmetic, with the base weights left in BF16."""
 
-    def __init__(self, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> None:
-        super().__init__()
-        self.weight, self.lora_a, self.lora_b = frozen(weight), frozen(lora_a), frozen(lora_b)
+    def __init__(self, weight: Tensor, adapters: Sequence[Factors]) -> None:
+        super().__init__(adapters, torch.float32)
+        self.weight, self.lora_b = frozen(weight), frozen(torch.cat([each.b for each in adapters], dim=1))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         output = widened_linear(x, self.weight)
-        return output.addmm_(linear(x, self.lora_a), self.lora_b.T) if len(self.lora_a) else output
+        return output.addmm_(self.reduce(x, adapters), self.lora_b.T) if len(self.lora_a) else output
 
 
 def widened_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """Hands each module its tensors: checked against the config, cut to this rank's share, and on the device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fev4b_vllm.backbone.projection import FoldedProjection, WidenedProjection
+from fev4b_vllm.backbone.projection import Factors, FoldedProjection, WidenedProjection
 
 Stored = TypeVar("Stored")
 
@@ -37,9 +37,10 @@ class Heads:
 
 @dataclass(frozen=True)
 class Weights:
-    """`tensors` holds the text backbone's and the adapter's, under names such as `layers.0.mlp.up_proj.weight`."""
+    """The text backbone's tensors and each adapter's, under names such as `layers.0.mlp.up_proj.lora_A.weight`."""
 
     tensors: Mapping[str, Tensor]
+    adapters: Sequence[Mapping[str, Tensor]]
     lora_scale: float
     device: torch.device
     dtype: torch.dtype  # of the arithmetic. Matrices are stored in BF16 either way.
@@ -71,30 +72,41 @@ class Weights:
 
     def fan_out(self, inputs: int, **outputs: list[Heads]) -> nn.Module:
         """The named linear layers as one, with this rank's share of each one's outputs, side by side."""
-        bases, lora_as, lora_bs = [], [], []
+        bases = [self.rows(f"{name}.weight", runs, inputs, dtype=torch.bfloat16) for name, runs in outputs.items()]
+        adapters = [adapter._fan_out_factors(inputs, outputs) for adapter in self._each_adapter()]
+        return self._projection(torch.cat(bases), adapters)
+
+    def fan_in(self, name: str, inputs: Heads, outputs: int) -> nn.Module:
+        """A linear layer on this rank's share of the inputs. The ranks' results add up to the whole."""
+        base = self.whole(f"{name}.weight", outputs, inputs.width, dtype=torch.bfloat16)
+        adapters = [adapter._fan_in_factors(name, inputs, outputs) for adapter in self._each_adapter()]
+        return self._projection(base[:, self._share(inputs)].contiguous(), adapters)
+
+    def require_all_taken(self) -> None:
+        if unused := set(self.tensors).union(*self.adapters) - self.taken:
+            raise WeightsError(f"holds the tensor {min(unused)}, which its config has no place for")
+
+    def _each_adapter(self) -> list[Self]:
+        """A bare checkpoint has one without tensors."""
+        return [replace(self, tensors=tensors) for tensors in self.adapters or [{}]]
+
+    def _fan_out_factors(self, inputs: int, outputs: Mapping[str, list[Heads]]) -> Factors:
+        lora_as, lora_bs = [], []
         for name, runs in outputs.items():
-            bases.append(self.rows(f"{name}.weight", runs, inputs, dtype=torch.bfloat16))
             if lora_rank := self._lora_rank(name):
                 lora_as.append(self.whole(f"{name}.lora_A.weight", lora_rank, inputs))
                 lora_bs.append(self.rows(f"{name}.lora_B.weight", runs, lora_rank))
             else:
                 lora_as.append(self._empty(0, inputs))
-                lora_bs.append(self._empty(len(bases[-1]), 0))
-        return self._projection(torch.cat(bases), torch.cat(lora_as), torch.block_diag(*lora_bs))
+                lora_bs.append(self._empty(sum(map(self.local_width, runs)), 0))
+        return Factors(torch.cat(lora_as), torch.block_diag(*lora_bs) * self.lora_scale)
 
-    def fan_in(self, name: str, inputs: Heads, outputs: int) -> nn.Module:
-        """A linear layer on this rank's share of the inputs. The ranks' results add up to the whole."""
-        share = self._share(inputs)
-        base = self.whole(f"{name}.weight", outputs, inputs.width, dtype=torch.bfloat16)
+    def _fan_in_factors(self, name: str, inputs: Heads, outputs: int) -> Factors:
         lora_a, lora_b = self._empty(0, inputs.width), self._empty(outputs, 0)
         if lora_rank := self._lora_rank(name):
             lora_a = self.whole(f"{name}.lora_A.weight", lora_rank, inputs.width)
             lora_b = self.whole(f"{name}.lora_B.weight", outputs, lora_rank)
-        return self._projection(base[:, share].contiguous(), lora_a[:, share].contiguous(), lora_b)
-
-    def require_all_taken(self) -> None:
-        if unused := self.tensors.keys() - self.taken:
-            raise WeightsError(f"holds the tensor {min(unused)}, which its config has no place for")
+        return Factors(lora_a[:, self._share(inputs)], lora_b * self.lora_scale)
 
     def _share(self, run: Heads) -> slice:
         first = self.rank * run.count // self.ranks  # with more ranks than heads, neighbours get the same one
@@ -106,6 +118,6 @@ class Weights:
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
-    def _projection(self, base: Tensor, lora_a: Tensor, lora_b: Tensor) -> nn.Module:
+    def _projection(self, base: Tensor, adapters: Sequence[Factors]) -> nn.Module:
         kind = WidenedProjection if self.dtype == torch.float32 else FoldedProjection
-        return kind(base, lora_a, lora_b * self.lora_scale)
+        return kind(base, adapters)

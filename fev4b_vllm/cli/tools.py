@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from fev4b_vllm.cli.flags import given, read_flags
@@ -20,7 +21,7 @@ from fev4b_vllm.tools.evaluation.run import ask_target, read_recording
 from fev4b_vllm.tools.remote import remote
 from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettings, InputSettings, TargetSettings
 from fev4b_vllm.tools.source import Source
-from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTarget, local
+from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTarget
 
 _KEY = "FEV_API_KEY"
 _AGAINST_KEY = "FEV_AGAINST_API_KEY"  # the first server's key must not go to a second operator
@@ -30,11 +31,11 @@ def run_compare(arguments: argparse.Namespace) -> int:
     settings, server = read_flags(CompareSettings, arguments), read_flags(TargetSettings, arguments)
     ours, theirs = _target(arguments), None
     if settings.against is not None:
-        theirs = remote(settings.against, settings.against_model, _AGAINST_KEY)
+        theirs = partial(remote, settings.against, settings.against_model, _AGAINST_KEY)
     elif settings.against_model is not None:
         if server.url is None:
             raise InputError("--against-model names a model on a server. Give --against or --url.")
-        theirs = remote(server.url, settings.against_model, _KEY)
+        theirs = partial(remote, server.url, settings.against_model, _KEY)
     with _source(arguments, most_questions_files=1) as source:
         found = asyncio.run(compare.compare(source, ours, theirs, settings, server.concurrency))
     print(json.dumps(found, indent=2) if settings.as_json else compare.render(found))
@@ -112,11 +113,20 @@ def _target(arguments: argparse.Namespace) -> OpenTarget:
     if url is None:
         if not flags.keys() & {"model", "model_dir"}:
             raise InputError(NEEDS_A_MODEL)
-        return local(read_flags(ModelSettings, arguments), read_flags(EngineSettings, arguments))
+        return _local_target(arguments)
     model = flags.pop("model", None)
     if flags:
         raise InputError(f"--{min(flags).replace('_', '-')} is for a model loaded here, and has no effect on --url.")
-    return remote(url, model, _KEY)
+    return partial(remote, url, model, _KEY)
+
+
+def _local_target(arguments: argparse.Namespace) -> OpenTarget:
+    from fev4b_vllm.tools.local import local  # here, so that a run against a server starts sooner
+
+    flags = given(ModelSettings, arguments)
+    # Beside a folder, --model can't be a Hub id. It chooses a model, as it does on a server.
+    wanted = flags.pop("model", None) if {"model_dir", "overlay"} <= flags.keys() else None
+    return partial(local, ModelSettings.of(arguments.variables, **flags), read_flags(EngineSettings, arguments), wanted)
 
 
 COMMANDS = {"compare": run_compare, "eval": run_eval, "batch": run_batch}

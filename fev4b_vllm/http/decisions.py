@@ -29,7 +29,8 @@ class DecisionRoutes:
 
     async def system_one(self, http: Request) -> Response:
         request = await self._read(http, self._validate)
-        return self._signed(await self._served.decider.decide(request, Exchange.of(http.scope).trace))
+        response = await self._served.decider.decide(request, Exchange.of(http.scope).trace)
+        return self._signed(response, response["model"])
 
     async def tokenize(self, http: Request) -> Response:
         request = await self._read(http, self._validate)
@@ -46,10 +47,12 @@ class DecisionRoutes:
 
         request, original = await self._read(http, validate)
         response = await self._served.decider.decide(request, Exchange.of(http.scope).trace)
-        return self._signed(openai_dialect.from_system_one(original, response) if original else response)
+        answers = openai_dialect.from_system_one(original, response) if original else response
+        return self._signed(answers, response["model"])
 
-    def _signed(self, answers: object) -> Response:
-        return json_response(answers, headers={IDENTITY_HEADER: self._served.decider.identity.digest})
+    def _signed(self, answers: object, model: str) -> Response:
+        identity = self._served.decider.catalogue.find(model).identity
+        return json_response(answers, headers={IDENTITY_HEADER: identity.digest})
 
     async def _read(self, http: Request, validate: Callable[[Any], T]) -> T:
         self._served.decider.require_ready()

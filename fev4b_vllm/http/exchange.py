@@ -72,6 +72,7 @@ class Exchange:
         return [(name.encode(), value.encode()) for name, value in headers.items()]
 
     def log(self, status: int) -> None:
+        chosen = self.trace.chosen
         fields = {
             "id": self.id,
             "route": self.route,
@@ -83,5 +84,6 @@ class Exchange:
             "key_name": self.key_name,
             "request_id": self.callers_id,
             "traceparent": self.traceparent,
+            "overlay": chosen.name if chosen and chosen.adapter else None,
         }
         log_event(logger, "request", fields)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
+from fev4b_vllm.serving.catalogue import Entry
 from fev4b_vllm.serving.decider import Decider
 
 
@@ -13,7 +14,8 @@ class ModelCard(TypedDict):
     description: str
     release_date: str
     output_modality: Literal["probabilistic_decision"]
-    temperature: float
+    aliases: list[str]
+    temperature: float | None
     numerics: str | None  # this and `identity` are null while the engine starts
     identity: str | None
 
@@ -32,19 +34,27 @@ class ModelList(TypedDict):
 
 
 def list_models(decider: Decider) -> ModelList:
-    model, identity = decider.model, decider.identity
-    card: ModelCard = {
-        "name": model.name,
+    released = decider.model.release_date
+    created = int(datetime.fromisoformat(released).replace(tzinfo=UTC).timestamp())
+    cards = [_card(entry, released) for entry in decider.catalogue.entries]
+    return {
+        "models": cards,
+        "object": "list",
+        "data": [
+            {"id": card["name"], "object": "model", "created": created, "owned_by": "fev4b-vllm"} for card in cards
+        ],
+    }
+
+
+def _card(entry: Entry, release_date: str) -> ModelCard:
+    identity = entry.identity
+    return {
+        "name": identity.name,
         "description": identity.description,
-        "release_date": model.release_date,
+        "release_date": release_date,
         "output_modality": "probabilistic_decision",
-        "temperature": decider.temperature,
+        "aliases": list(entry.aliases),
+        "temperature": identity.temperature,
         "numerics": identity.numerics,
         "identity": identity.digest if identity.numerics else None,
-    }
-    created = int(datetime.fromisoformat(model.release_date).replace(tzinfo=UTC).timestamp())
-    return {
-        "models": [card],
-        "object": "list",
-        "data": [{"id": model.name, "object": "model", "created": created, "owned_by": "fev4b-vllm"}],
     }

@@ -25,6 +25,10 @@ class Metrics:
             "fev_key_requests", "Requests with each key", ["key_name", "route", "status"], registry=registry
         )
         self._key_tokens = Counter("fev_key_input_tokens", "Tokens answered for each", ["key_name"], registry=registry)
+        self._model_requests = Counter(
+            "fev_model_requests", "Decisions asked of each model", ["model", "status"], registry=registry
+        )
+        self._model_tokens = Counter("fev_model_input_tokens", "Tokens answered by each", ["model"], registry=registry)
 
         def gauge(name: str, description: str, read: Callable[[], float]) -> None:
             Gauge(name, description, registry=registry).set_function(read)
@@ -64,6 +68,9 @@ class Metrics:
         if exchange.key_name:
             self._key_requests.labels(exchange.key_name, exchange.route, status).inc()
             self._key_tokens.labels(exchange.key_name).inc(answered_tokens)
+        if chosen := exchange.trace.chosen:
+            self._model_requests.labels(chosen.name, status).inc()
+            self._model_tokens.labels(chosen.name).inc(answered_tokens)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

@@ -75,7 +75,7 @@ def describe_api(model_names: Sequence[str], max_questions: int) -> dict[str, An
             "/v1/systemone": {"post": _system_one(model_names[0])},
             "/v1/decisions": {"post": _openai()},
             "/v1/tokenize": {"post": _tokenize()},
-            "/v1/models": {"get": _operation("The served model", _json(ModelList), 503)},
+            "/v1/models": {"get": _operation("The served models, the default first", _json(ModelList), 503)},
             "/health": {"get": _operation("Whether the server is alive", _json(Status), 503) | keyless},
             "/ready": {"get": _operation("Whether the server takes requests", _json(Status), 503) | keyless},
             "/metrics": {"get": _operation("Prometheus metrics", {"text/plain": _TEXT})},

@@ -133,8 +133,11 @@ async def _work(decider: Decider, url: str) -> None:
     logger.info("Loading %s", decider.model.name)
     info = await decider.start()
     gc.freeze()  # or each full collection walks every module, in the middle of some request
+    default, *overlays = (entry.identity for entry in decider.catalogue.entries)
+    for overlay in overlays:
+        logger.info("Also serving %s", overlay.model)
     summary = (
-        f"{decider.identity.model} on {info.device}, "
+        f"{default.model} on {info.device}, "
         f"prompts of up to {info.max_prompt_tokens} tokens, about {info.tokens_per_second:.0f} tokens/s"
     )
     if info.fast_path_failure:

@@ -37,3 +37,9 @@ class Model:
     adapter: Adapter | None = None
     hub_id: str | None = None
     aliases: tuple[str, ...] = ()  # other names that requests may use
+    overlays: tuple["Model", ...] = ()  # the same checkpoint, each with its own name, adapter and temperature
+
+    @property
+    def variants(self) -> tuple["Model", ...]:
+        """All that one engine serves. The first is the default."""
+        return (self, *self.overlays)

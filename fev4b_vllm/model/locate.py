@@ -1,14 +1,14 @@
 """From `--model-dir` or `--model` to a verified model."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import logs_json
-from fev4b_vllm.model import chat, checkpoint, files, package
+from fev4b_vllm.model import chat, checkpoint, files, overlay, package
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.settings import ModelSettings
 
@@ -26,18 +26,24 @@ HUB_FILES = [
 ]
 
 Vet = Callable[[Model], object]
+Layout = Literal["package", "checkpoint", "chat"]
 
 
 def load_model(settings: ModelSettings, vet: Vet = lambda model: None) -> Model:
     """`vet` may refuse a chat model from the Hub by its tokenizer and template, before its weights are downloaded."""
-    overlay = _absolute(settings.adaptation_dir) if settings.adaptation_dir else None
+    adaptation = _absolute(settings.adaptation_dir) if settings.adaptation_dir else None
+    overlays = {name: _absolute(folder) for name, folder in settings.overlay}
+    for each in filter(None, [adaptation, *overlays.values()]):
+        overlay.require_files(each)  # a mistyped folder shows before gigabytes are downloaded or hashed
+    package_flag = "--adaptation-dir" if adaptation else "--overlay" if overlays else None
     if settings.model:
         logger.info("Downloading %s, unless it is cached", settings.model)
-        _refuse_unsupported(_download(settings.model, settings.revision, leave_out="*.safetensors"), overlay, vet)
+        small_files = _download(settings.model, settings.revision, leave_out="*.safetensors")
+        _refuse_unsupported(small_files, _layout(small_files, package_flag), vet)
     folder = _absolute(settings.model_dir or _download(str(settings.model), settings.revision))
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder. Give --model-dir a downloaded model, or --model a Hub id.")
-    model = _load(folder, overlay)
+    model = _load(folder, _layout(folder, package_flag), adaptation, overlays)
     if settings.served_model_name:
         model = replace(model, name=settings.served_model_name, aliases=())
     hub_ids = filter(None, [model.hub_id, settings.model, _cached_hub_id(folder)])
@@ -56,7 +62,9 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().resolve()
 
 
-def _layout(folder: Path, overlay: Path | None) -> Literal["package", "checkpoint", "chat"]:
+def _layout(folder: Path, package_flag: str | None) -> Layout:
+    """`package_flag` is one that was given, and that only the package takes."""
+
     def has(*names: str) -> bool:
         return any((folder / name).exists() for name in names)
 
@@ -68,13 +76,13 @@ def _layout(folder: Path, overlay: Path | None) -> Literal["package", "checkpoin
             f"{folder} holds no model: it has neither Fev's manifest.json nor a config.json. "
             "Download one (hf download murabcd/fev-4b --local-dir fev-4b), or use --model=murabcd/fev-4b."
         )
-    if overlay:
-        raise StartupError(f"--adaptation-dir needs the Fev package, and {folder} has no manifest.json.")
+    if package_flag:
+        raise StartupError(f"{package_flag} needs the Fev package, and {folder} has no manifest.json.")
     return "checkpoint" if has(*checkpoint.DECIDER_FILES) else "chat"
 
 
-def _refuse_unsupported(folder: Path, overlay: Path | None, vet: Vet) -> None:
-    match _layout(folder, overlay):
+def _refuse_unsupported(folder: Path, layout: Layout, vet: Vet) -> None:
+    match layout:
         case "package":
             package.read_manifest(folder)
         case "checkpoint":
@@ -83,10 +91,10 @@ def _refuse_unsupported(folder: Path, overlay: Path | None, vet: Vet) -> None:
             vet(chat.describe_chat_model(folder, _own_name(folder)))
 
 
-def _load(folder: Path, overlay: Path | None) -> Model:
-    match _layout(folder, overlay):
+def _load(folder: Path, layout: Layout, adaptation: Path | None, overlays: Mapping[str, Path]) -> Model:
+    match layout:
         case "package":
-            return package.load_package(folder, overlay)
+            return package.load_package(folder, adaptation, overlays)
         case "checkpoint":
             if (folder.parent / "fev_config.json").exists():
                 logger.warning("This is Fev's base, without its adapter. For Fev, load %s", folder.parent)

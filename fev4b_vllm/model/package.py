@@ -1,14 +1,12 @@
-"""The murabcd/fev-4b package, and the overlays that its training tools write."""
+"""The murabcd/fev-4b package."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.model import adapter, checkpoint, files
+from fev4b_vllm.model import adapter, checkpoint, files, overlay
 from fev4b_vllm.model.description import Adapter, Model
 
 FEV_NAME = "fev-4b"
@@ -29,62 +27,39 @@ def read_manifest(root: Path) -> tuple[str, dict[str, Any]]:
         return manifest["version"], manifest["files"]
 
 
-def load_package(root: Path, overlay: Path | None) -> Model:
+def load_package(root: Path, adaptation: Path | None, overlays: Mapping[str, Path]) -> Model:
+    """`adaptation` takes the released adapter's place, and `overlays`, by name, are served beside it."""
     version, listed = read_manifest(root)
     # The package's documents and code are left out: they can't affect an answer, and a clone has its own README.
     needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(root / "checkpoint")]
     digests = files.hash_listed_files(needed, root / "manifest.json")
 
-    model = replace(checkpoint.describe_decider(root / "checkpoint", FEV_NAME), fingerprint=files.fingerprint(digests))
-    checkpoint.check_readout(model)
+    base = checkpoint.describe_decider(root / "checkpoint", FEV_NAME)
+    base = replace(base, version=f"Fev-4B {version}", release_date=_RELEASE_DATE)
+    checkpoint.check_readout(base)
     with files.json_file(root / "fev_config.json") as config:
-        if config["runtime"]["nativeTemperature"] != model.temperature:
+        if config["runtime"]["nativeTemperature"] != base.temperature:
             raise files.damaged(root / "fev_config.json", "has another temperature than the checkpoint")
+    shapes = files.weight_shapes(base.weights_dir)
 
-    adapter_dir, origin = root / "adapter", "released"
-    if overlay:
-        temperature, overlay_digests = _verify_overlay(overlay, root, listed)
-        digests |= overlay_digests
-        adapter_dir, origin = overlay, f"overlay {overlay.name}"
-        model = replace(
-            model,
-            name=f"{FEV_NAME}-{overlay.name}",
-            aliases=(FEV_NAME,),  # what clients of the reference server send, whichever adapter it runs
+    def checked_adapter(folder: Path, origin: str) -> Adapter:
+        return Adapter(folder / adapter.WEIGHTS, adapter.check_adapter(folder, shapes), origin)
+
+    def with_overlay(name: str, folder: Path) -> Model:
+        temperature, own_digests = overlay.verify(folder, root, listed)
+        return replace(
+            base,
+            name=name,
             temperature=temperature,
-            fingerprint=files.fingerprint(digests, temperature),
+            fingerprint=files.fingerprint(digests | own_digests, temperature),
+            adapter=checked_adapter(folder, f"overlay {folder.name}"),
         )
-    scale = adapter.check_adapter(adapter_dir, files.weight_shapes(model.weights_dir))
-    return replace(
-        model,
-        version=f"Fev-4B {version}",
-        release_date=_RELEASE_DATE,
-        hub_id=FEV_HUB_ID,
-        adapter=Adapter(adapter_dir / adapter.WEIGHTS, scale, origin),
-    )
 
-
-def _verify_overlay(overlay: Path, root: Path, listed: Mapping[str, Any]) -> tuple[float, dict[Path, str]]:
-    def refuse(name: str, why: str) -> StartupError:
-        return StartupError(f"{overlay / name} {why}. Use an overlay as Fev's tools wrote it for this package.")
-
-    for name in ("adaptation.json", adapter.CONFIG, adapter.WEIGHTS):
-        if not (overlay / name).is_file():
-            raise refuse(name, "is missing")
-    base = {name: entry for name, entry in listed.items() if name.startswith(("checkpoint/", "adapter/"))}
-    with files.json_file(overlay / "adaptation.json") as adaptation:
-        if adaptation["format"] != "fev-adaptation-v1":
-            raise refuse("adaptation.json", f"has the format {adaptation['format']!r}, not 'fev-adaptation-v1'")
-        if adaptation["baseIdentity"] != hashlib.sha256(json.dumps(base, sort_keys=True).encode()).hexdigest():
-            raise refuse("adaptation.json", "belongs to another base model (baseIdentity differs)")
-        temperature = checkpoint.checked_temperature(overlay / "adaptation.json", adaptation["temperature"])
-        digests = files.hash_files([overlay / adapter.CONFIG, overlay / adapter.WEIGHTS])
-        for path, digest in digests.items():
-            if adaptation["files"][path.name] != digest:
-                raise refuse(path.name, "doesn't have the SHA-256 that adaptation.json lists")
-    with (
-        files.json_file(root / "adapter" / adapter.CONFIG) as released,
-        files.json_file(overlay / adapter.CONFIG) as own,
-    ):
-        if own != released:
-            raise refuse(adapter.CONFIG, "differs from the released adapter's")
-    return temperature, digests
+    if adaptation:
+        # Clients of the reference server send Fev's name, whichever adapter it runs.
+        default = replace(with_overlay(f"{FEV_NAME}-{adaptation.name}", adaptation), aliases=(FEV_NAME,))
+    else:
+        released = checked_adapter(root / "adapter", "released")
+        default = replace(base, fingerprint=files.fingerprint(digests), adapter=released)
+    beside = tuple(with_overlay(name, folder) for name, folder in overlays.items())
+    return replace(default, hub_id=FEV_HUB_ID, overlays=beside)

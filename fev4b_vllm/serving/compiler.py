@@ -1,6 +1,7 @@
-"""A request to prompts, within this server's names and limits."""
+"""A request to prompts, within this server's limits."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pydantic_core import to_json
 
@@ -11,23 +12,14 @@ from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import ModelSettings
 
-_ANY_MODEL = ("auto", "jev-latest")  # what gateways and the SDKs send by default
 _MAX_TOKENIZED_BYTES = 8 << 20  # or 1 MiB of state with 64 questions would hold a thread for a minute
 
 
 class Compiler:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self._prompter = prompter_for(model)
-        self.model_names = tuple(dict.fromkeys([model.name, *model.aliases, *settings.model_alias, *_ANY_MODEL]))
         self._settings = settings
         self._separate = settings.question_mode == "separate"
-
-    def check(self, request: DecisionRequest) -> None:
-        """What can be refused without tokenizing."""
-        if request.model is not None and request.model not in self.model_names:
-            message = f"Unknown model. Use one of: {', '.join(self.model_names)}. Or allow this name with --model-alias"
-            raise InvalidRequest.at(["model"], "unknown_model", message)
-        self.check_question_count(len(request.questions))
 
     def check_question_count(self, count: int) -> None:
         if count > self._settings.max_questions:
@@ -40,11 +32,11 @@ class Compiler:
         questions = [vars(question) for question in request.questions.values()]
         return sequences * len(to_json(request.state)) + len(to_json(questions))
 
-    def compile(self, request: DecisionRequest, max_prompt_tokens: int) -> list[Prompt]:
+    def compile(self, request: DecisionRequest, adapter: int, max_prompt_tokens: int) -> list[Prompt]:
         prompts: list[Prompt] = []
         total = 0
         for prompt in self._prompts(request):
-            prompts.append(prompt)
+            prompts.append(replace(prompt, adapter=adapter) if adapter else prompt)
             tokens = len(prompt.token_ids)
             total += tokens
             if tokens > max_prompt_tokens:

@@ -3,11 +3,10 @@
 import asyncio
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from fev4b_vllm.api.answers import answer, softmax
-from fev4b_vllm.api.identity import Identity
 from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, Tokenized
 from fev4b_vllm.engine.client import EngineProcess
 from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits, Prompt
@@ -17,6 +16,7 @@ from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.serving.admission import Admission
+from fev4b_vllm.serving.catalogue import Catalogue, Entry
 from fev4b_vllm.serving.compiler import Compiler
 from fev4b_vllm.serving.lean import Leans, blank_requests, has_noul, without_lean
 from fev4b_vllm.serving.offload import Offloader
@@ -30,6 +30,7 @@ Status = Literal["starting", "ready", "stalled", "draining", "stopped"]
 class Trace:
     """What one request took, as far as it got. Times are in seconds."""
 
+    chosen: Entry | None = None
     tokens: int = 0
     tokenize: float | None = None
     queue: float | None = None
@@ -41,16 +42,13 @@ class Decider:
 
     def __init__(self, model: Model, settings: ModelSettings, engine: Engine, queue: QueueSettings | None) -> None:
         self.model = model
-        self.temperature = settings.temperature
         self._leans = Leans() if model.readout is None and not settings.keep_lean else None
-        description = _description(model, settings, removes_lean=self._leans is not None)
-        self.identity = Identity(model.name, description, temperature=settings.temperature)
+        self.catalogue = Catalogue(model, settings, removes_lean=self._leans is not None)
         self.info: EngineInfo | None = None
         self.admission: Admission | None = None
         self._engine = engine
         self._queue = queue
         self._compiler = Compiler(model, settings)
-        self.model_names = self._compiler.model_names
         self.max_questions = settings.max_questions
         self.check_question_count = self._compiler.check_question_count
         self._offloader = Offloader(bounded=queue is not None)
@@ -80,7 +78,7 @@ class Decider:
             await self.close()
             raise
         self.info = info
-        self.identity = replace(self.identity, numerics=info.numerics)
+        self.catalogue.set_numerics(info.numerics)
         self.admission = Admission(info, self._queue)
         self._watchdog = Watchdog(self._engine, info, self.admission, (self._queue or QueueSettings()).stall_timeout)
         self._supervisor = asyncio.create_task(self._supervise(self._watchdog))
@@ -94,18 +92,19 @@ class Decider:
 
     async def decide(self, request: DecisionRequest, trace: Trace | None = None) -> DecisionResponse:
         info, admission = self.require_ready()
-        self._compiler.check(request)
+        chosen = self._check(request)
         trace = trace or Trace()
+        trace.chosen = chosen
         self.unanswered += 1
         try:
             if self._leans is None or not has_noul(request):
-                return self._respond(request, *await self._run([request], info, admission, trace))
+                return _respond(request, chosen, *await self._run([request], chosen, info, admission, trace))
             async with self._leans.recall(request) as known:
                 blanks = [] if known else blank_requests(request)
-                logits, prompts = await self._run([request, *blanks], info, admission, trace)
+                logits, prompts = await self._run([request, *blanks], chosen, info, admission, trace)
                 count = len(request.questions)
                 lean = known or self._leans.learn(request, logits[count:])
-                return self._respond(request, without_lean(request, logits[:count], lean), prompts)
+                return _respond(request, chosen, without_lean(request, logits[:count], lean), prompts)
         finally:
             self.unanswered -= 1
             if not self.unanswered:
@@ -113,7 +112,7 @@ class Decider:
 
     async def tokenize(self, request: DecisionRequest) -> Tokenized:
         info, _ = self.require_ready()
-        self._compiler.check(request)
+        self._check(request)
         return await self._offloader.run(
             self._compiler.text_size(request), lambda: self._compiler.tokenize(request, info.max_prompt_tokens)
         )
@@ -137,14 +136,20 @@ class Decider:
         await self.drain()
         self._offloader.close()
 
+    def _check(self, request: DecisionRequest) -> Entry:
+        """Refuses what it can without tokenizing, and returns the model that the request chooses."""
+        chosen = self.catalogue.find(request.model)
+        self.check_question_count(len(request.questions))
+        return chosen
+
     async def _run(
-        self, requests: list[DecisionRequest], info: EngineInfo, admission: Admission, trace: Trace
+        self, requests: list[DecisionRequest], chosen: Entry, info: EngineInfo, admission: Admission, trace: Trace
     ) -> tuple[Logits, list[Prompt]]:
         """The logits of all their questions, in one turn, and the first request's prompts."""
         received = time.perf_counter()
         by_request = await self._offloader.run(
             sum(map(self._compiler.text_size, requests)),
-            lambda: [self._compiler.compile(request, info.max_prompt_tokens) for request in requests],
+            lambda: [self._compiler.compile(request, chosen.adapter, info.max_prompt_tokens) for request in requests],
         )
         prompts = [prompt for of_request in by_request for prompt in of_request]
         trace.tokens = _tokens(prompts)
@@ -179,31 +184,16 @@ class Decider:
         finally:
             self.failed.set()
 
-    def _respond(self, request: DecisionRequest, logits: Logits, prompts: list[Prompt]) -> DecisionResponse:
-        temperature = self.model.temperature * self.temperature
-        return {
-            "model": self.model.name,
-            "answers": {
-                name: answer(question, softmax(options, temperature))
-                for (name, question), options in zip(request.questions.items(), logits, strict=True)
-            },
-            "usage": {"input_tokens": _tokens(prompts), "output_tokens": 0, "sequences": len(prompts)},
-        }
 
-
-def _description(model: Model, settings: ModelSettings, removes_lean: bool) -> str:
-    """batch's records hold this text, so it changes only where answers do."""
-    parts = [
-        model.version,
-        f"adapter: {model.adapter.origin if model.adapter else 'none'}",
-        f"questions: {settings.question_mode}",
-        f"fingerprint: {model.fingerprint[:16]}",
-    ]
-    if removes_lean:
-        parts.append("lean: removed")
-    if settings.temperature != 1:
-        parts.append(f"temperature: {settings.temperature}")
-    return "; ".join(parts)
+def _respond(request: DecisionRequest, chosen: Entry, logits: Logits, prompts: list[Prompt]) -> DecisionResponse:
+    return {
+        "model": chosen.name,
+        "answers": {
+            name: answer(question, softmax(options, chosen.temperature))
+            for (name, question), options in zip(request.questions.items(), logits, strict=True)
+        },
+        "usage": {"input_tokens": _tokens(prompts), "output_tokens": 0, "sequences": len(prompts)},
+    }
 
 
 def _tokens(prompts: list[Prompt]) -> int:

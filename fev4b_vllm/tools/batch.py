@@ -7,13 +7,14 @@ from itertools import chain, islice, repeat
 
 from fev4b_vllm.api.identity import Identity
 from fev4b_vllm.errors import InputError, RequestFailed, TargetLost
+from fev4b_vllm.tools.by_row import ByRow
 from fev4b_vllm.tools.distributions import distributions
 from fev4b_vllm.tools.journal import Journal, Record, open_journal
 from fev4b_vllm.tools.output import Answered, CsvLayout, JsonlLayout, Layout
 from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.runner import run_in_order
 from fev4b_vllm.tools.settings import BatchSettings
-from fev4b_vllm.tools.source import Source, questions_digest
+from fev4b_vllm.tools.source import Source, model_of, questions_digest
 from fev4b_vllm.tools.target import OpenTarget, Target
 
 _DEFAULTS = {"sheet": "", "--probabilities flag": "off"}  # of records that don't name these
@@ -35,7 +36,7 @@ async def batch(source: Source, settings: BatchSettings, open_target: OpenTarget
         if journal.record.job:
             journal.record.job = _DEFAULTS | journal.record.job
         journal.require(_job(source, settings.probabilities and isinstance(layout, CsvLayout)))
-        async with open_target as target:
+        async with open_target(map(model_of, source.rows())) as target:
             if journal.record.rows and target.identity.numerics and "numerics" not in journal.record.job:
                 source.notes.append(
                     f"The saved rows' dtype wasn't recorded. It is taken as {target.identity.numerics}."
@@ -118,7 +119,7 @@ class _Run:
             return await self._ask(row, is_repair) if saved is None else _Line(saved)
 
         async def take(line: _Line) -> None:
-            if line.model is not None:
+            if line.model is not None and not isinstance(self.target, ByRow):  # whose identity names them all
                 journal.require({"answering model": line.model})
             journal.add(line.text, line.failed)
             if journal.is_due:

@@ -110,7 +110,8 @@ async def compare(
     recorded_model = recording and recording.model
     comparison = Comparison(settings.threshold, len(replays))
 
-    async with open_theirs or nullcontext() as theirs, open_ours as ours:
+    asked = [replay.request.model for replay in replays]
+    async with open_theirs(asked) if open_theirs else nullcontext() as theirs, open_ours(asked) as ours:
         targets = [target for target in (ours, theirs) if target]
 
         async def ask(replay: _Replay) -> tuple[_Replay, list[Side | BaseException]]:

@@ -32,7 +32,7 @@ class Recording:
         asked = source.questions_file
         if asked and self._job.get("questions") not in (None, questions_digest(None), questions_digest(asked)):
             raise InputError(f"{source.file.path} holds the answers to other questions than those in {asked.path}.")
-        self._names: set[str] = set()
+        self._names: dict[str | None, set[str]] = {}  # of the models that answered, by the one that was asked
 
     @property
     def exists(self) -> bool:
@@ -41,9 +41,9 @@ class Recording:
     @property
     def model(self) -> str | None:
         """As far as the rows read so far, and the record beside the file, tell."""
-        if len(self._names) > 1:
-            raise InputError(f"{self._source.file.path} mixes the answers of several models: {sorted(self._names)}.")
-        return self._job.get("model") or next(iter(self._names), None)
+        if mixed := next((names for names in self._names.values() if len(names) > 1), None):
+            raise InputError(f"{self._source.file.path} mixes the answers of several models: {sorted(mixed)}.")
+        return self._job.get("model") or " + ".join(sorted(set().union(*self._names.values()))) or None
 
     @property
     def temperature(self) -> float | None:
@@ -77,7 +77,7 @@ class Recording:
             return {name: self._from_cells(row, name, question) for name, question in request.questions.items()}
         response = self._whole_response(row)
         if isinstance(response.get("model"), str):
-            self._names.add(response["model"])
+            self._names.setdefault(request.model, set()).add(response["model"])
         return distributions(request, response)
 
     def _whole_response(self, row: Row) -> Mapping[str, Any]:

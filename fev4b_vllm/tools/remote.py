@@ -1,14 +1,16 @@
 """A System One server as a target: which model answers there, and whose fault a failure is."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
 from fev4b_vllm.api.identity import IDENTITY_HEADER, Identity
 from fev4b_vllm.api.schema import DecisionRequest
 from fev4b_vllm.errors import RequestFailed, TargetLost
+from fev4b_vllm.tools.by_row import models_asked_for, target_for_rows
 from fev4b_vllm.tools.client import WAITS, Client, Reply
 from fev4b_vllm.tools.target import Response, Target
 
@@ -23,6 +25,7 @@ class _Card(BaseModel):
     description: str
     release_date: str
     # Only with `identity` do these mean what they mean on our server.
+    aliases: Any = ()  # another server's may have any shape
     numerics: str | None = None
     temperature: float | None = None
     identity: str | None = None
@@ -37,11 +40,20 @@ class _Listing(BaseModel):
 
 
 @asynccontextmanager
-async def remote(url: str, model: str | None, key_variable: str) -> AsyncIterator[Target]:
+async def remote(url: str, model: str | None, key_variable: str, asked: Iterable[str | None]) -> AsyncIterator[Target]:
     async with aclosing(Client(url, key_variable)) as client:
         target = _Remote(client, url, model)
-        await target.connect()
-        yield target
+        cards = await target.started_cards()
+        if model is None and _has_overlays(cards):
+            own_names = models_asked_for(asked, {card.name: card.aliases for card in cards})
+            targets = {name: _Remote(client, url, name).identified_by(cards) for name in own_names.values()}
+            yield target_for_rows(own_names, targets)
+        else:
+            yield target.identified_by(cards)
+
+
+def _has_overlays(cards: list[_Card]) -> bool:
+    return len(cards) > 1 and all(card.identity for card in cards)
 
 
 class _Remote:
@@ -57,8 +69,9 @@ class _Remote:
         self._answers_as: object = None
         self._failures_in_a_row = 0
 
-    async def connect(self) -> None:
-        self.identity, self._signature = await self._identify()
+    def identified_by(self, cards: list[_Card]) -> Self:
+        self.identity, self._signature = self._identify(cards)
+        return self
 
     async def decide(self, request: DecisionRequest, failed_before: bool = False) -> Response:
         asked = request.model_dump(include={"state", "questions"}, exclude_unset=True)
@@ -93,11 +106,12 @@ class _Remote:
             raise self._changed()
 
     async def _require_same_model(self) -> None:
-        if self._has_changed or await self._identify() != (self.identity, self._signature):
+        if self._has_changed or self._identify(await self.started_cards()) != (self.identity, self._signature):
             raise self._changed()
 
-    async def _identify(self) -> tuple[Identity, str | None]:
-        cards = await self._started_cards()
+    def _identify(self, cards: list[_Card]) -> tuple[Identity, str | None]:
+        if _has_overlays(cards):  # as if that model were served alone, so that a run resumes beside other overlays
+            cards = [card for card in cards if card.name == self._wanted] or cards[:1]
         name = self._wanted or (cards[0].name if len(cards) == 1 else _DEFAULT_MODEL)
         card = next((card for card in cards if card.name == name), None)
         description = card.description if card else "; ".join([self._url, *(each.description for each in cards)])
@@ -107,7 +121,7 @@ class _Remote:
             return Identity(name, description, card.numerics, card.temperature), card.identity
         return Identity(name, description), None
 
-    async def _started_cards(self) -> list[_Card]:
+    async def started_cards(self) -> list[_Card]:
         for wait in (0, *WAITS):
             await asyncio.sleep(wait)
             cards = await self._cards()

@@ -92,8 +92,10 @@ class Source:
             raise RequestFailed(row.error)
         try:
             if asked := asked or self.questions_file:
-                return validate_request({**as_document({"state": self._state(row)}), "questions": asked.questions})
-            return validate_request(as_document(_own_request(row.fields)))
+                document = {**as_document({"state": self._state(row)}), "questions": asked.questions}
+            else:
+                document = as_document(_own_request(row.fields))
+            return validate_request({**document, "model": model_of(row)})
         except InvalidRequest as error:
             raise RequestFailed(str(error)) from None
 
@@ -149,6 +151,13 @@ def request_fields(fields: Mapping[str, Any]) -> Mapping[str, Any]:
     """A row holds its request either flat, or under `request`."""
     nested = fields.get("request")
     return nested if isinstance(nested, dict) and not nested.keys().isdisjoint({"state", "questions"}) else fields
+
+
+def model_of(row: Row) -> str | None:
+    """What a whole request names. In a row without questions, `model` is the user's data, such as a car's."""
+    given = request_fields(row.fields)
+    name = given.get("model") if isinstance(given.get("questions"), dict) else None
+    return name if isinstance(name, str) and name else None
 
 
 def _own_request(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,12 +49,20 @@ class Fev4BForDecision(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         logger.info("Loading the weights")
-        tensors, lora_scale = text_tensors(weights), 0.0
-        if adapter := self._ours["adapter"]:
-            tensors |= {name: torch.from_numpy(array) for name, array in read_tensors(Path(adapter["path"])).items()}
-            lora_scale = adapter["scale"]
+        adapters = [
+            {name: torch.from_numpy(array) for name, array in read_tensors(Path(path)).items()}
+            for path in self._ours["adapters"]
+        ]
         group = get_tp_group()
-        share = Weights(tensors, lora_scale, self._device, self._dtype, group.rank_in_group, group.world_size)
+        share = Weights(
+            text_tensors(weights),
+            adapters,
+            self._ours["lora_scale"],
+            self._device,
+            self._dtype,
+            group.rank_in_group,
+            group.world_size,
+        )
         self.backbone = Backbone(Shape(**self._ours["shape"]), share, group.all_reduce)
         mark_each_layer(self.backbone, self._vllm_config)
         self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)

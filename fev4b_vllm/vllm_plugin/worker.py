@@ -16,8 +16,8 @@ class Checks:
     def unloaded_parameters(self) -> list[str]:
         return getattr(self.get_model(), "unloaded", [])  # our own backbone can't be built with one
 
-    def scale_adapter(self, factor: float) -> None:
-        self.get_model().backbone.scale_adapter(factor)
+    def scale_adapters(self, adapters: list[int], factor: float) -> None:
+        self.get_model().backbone.scale_adapters(adapters, factor)
 
     def score_directly(self, token_ids: list[int], positions: list[int], fast: bool) -> list[list[float]]:
         """The whole readout at `positions`."""

@@ -48,7 +48,7 @@ def test_every_token_of_a_packed_and_padded_step(package, dtype, limit):
 def test_tensor_parallel_ranks_with_the_heads_of_the_27b(tmp_path, ranks):
     """Eight ranks share the four KV heads."""
     package = build_package(tmp_path, NARROW | HEADS_OF_27B)
-    shape, tensors = read_package(package)
+    shape, tensors, adapters = read_package(package)
     ids, shares, meeting = random_ids(40), [None] * ranks, threading.Barrier(ranks, timeout=60)
 
     def run(rank):
@@ -59,7 +59,7 @@ def test_tensor_parallel_ranks_with_the_heads_of_the_27b(tmp_path, ranks):
             meeting.wait()
             return total
 
-        return Backbone(shape, Weights(tensors, 2.0, CPU, torch.float32, rank, ranks), all_reduce).run_alone(
+        return Backbone(shape, Weights(tensors, adapters, 2.0, CPU, torch.float32, rank, ranks), all_reduce).run_alone(
             ids, PlainCore
         )
 
@@ -127,7 +127,7 @@ def test_the_folded_adapter_is_as_exact_as_the_references(strength, packed, monk
     x, weight, a, b = x.bfloat16(), (weight / 512**0.5).bfloat16(), a / 512**0.5, b * strength / 8**0.5
     base, update = x.double() @ weight.double().T, x.double() @ a.double().T @ b.double().T
     reference = (base.bfloat16() + x.float() @ a.T @ b.T).bfloat16()
-    ours = projection.FoldedProjection(weight, a, b)(x)
+    ours = projection.FoldedProjection(weight, [projection.Factors(a, b)])(x, None)
     assert (ours - base - update).norm() <= 1.05 * (reference - base - update).norm()
     assert ((ours - base) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.02)
 
@@ -157,10 +157,10 @@ NAME = "layers.3.self_attn.k_proj.weight"
     ],
 )
 def test_tensors_that_do_not_match_the_config(package, change, message):
-    shape, tensors = read_package(package)
+    shape, tensors, adapters = read_package(package)
     change(tensors)
     with pytest.raises(WeightsError, match=message):
-        Backbone(shape, Weights(tensors, 2.0, CPU, torch.float32))
+        Backbone(shape, Weights(tensors, adapters, 2.0, CPU, torch.float32))
 
 
 def test_it_imports_only_torch():

@@ -54,9 +54,9 @@ def test_the_delta_rule_in_tritons_interpreter(capability):
     assert float(error) < 1e-4 and untouched_by_neighbours == "True"
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=str)
-def test_the_kernels_compile_once_for_all_lengths(capability):
-    shared_memory = json.loads(python("-m", "tests.support.card.compiling", "{}.{}".format(*capability)))
+@pytest.mark.parametrize(("capability", "overlays"), [((8, 6), 0), ((9, 0), 8)], ids=str)
+def test_the_kernels_compile_once_for_all_lengths(capability, overlays):
+    shared_memory = json.loads(python("-m", "tests.support.card.compiling", "{}.{}".format(*capability), str(overlays)))
     assert sum(name.startswith("chunk_") for name in shared_memory) == 5  # fla's
     assert sum(name.startswith("triton_") for name in shared_memory) >= 6  # Inductor's, of six functions
     assert max(shared_memory.values()) <= SHARED_MEMORY[capability]
@@ -67,3 +67,4 @@ def test_the_gpu_benchmark_rehearses():
     report = python("-m", "benchmarks.gpu", "--rehearse", "--profile")
     assert report.splitlines()[-1].startswith("PASS")
     assert "times our latency" in report and "One prompt of 70 tokens" in report
+    assert "With 2 overlays" in report and "of one adapter's throughput" in report

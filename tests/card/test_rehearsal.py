@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.card.driver import build_driver
-from tests.support.package import TINY, build_package
-from tests.support.parity import REQUESTS, assert_parity
+from tests.support.overlays import MixedTraffic, build_overlays
+from tests.support.package import TINY, WORDS, build_package
+from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
 from tests.support.reference import Reference
 from tests.support.server import FAKE, PATIENT, Server, noul_request
 
@@ -40,8 +41,8 @@ def start(tiny, tmp_path_factory):
     libraries = Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.so")
     driver = build_driver(tmp_path_factory.mktemp("driver"), needed_by=libraries)
 
-    def start(card, *flags):
-        env = {"ENGINE": "tests.support.card.host", "CARD": json.dumps(card), "LD_LIBRARY_PATH": str(driver)}
+    def start(card, *flags, **env):
+        env |= {"ENGINE": "tests.support.card.host", "CARD": json.dumps(card), "LD_LIBRARY_PATH": str(driver)}
         return Server(FAKE, "--model-dir", tiny, "--stall-timeout", 600, *PATIENT, *flags, env=env)
 
     return start
@@ -60,10 +61,9 @@ def check_answers(server, cases):
     ("card", "flags"),
     [
         (A10 | {"kernels": "interpreted"}, []),
-        (H100, ["--tensor-parallel-size", 2]),
-        pytest.param(A10 | {"v2": True}, [], marks=pytest.mark.variation),
+        pytest.param(H100, ["--tensor-parallel-size", 2], marks=pytest.mark.variation),
     ],
-    ids=["interpreted", "two-hoppers", "v2-runner"],
+    ids=["interpreted", "two-hoppers"],
 )
 def test_padded_steps_give_the_oracles_numbers(start, cases, card, flags):
     with start(card, "--max-model-len", 512, *flags) as server:
@@ -74,6 +74,28 @@ def test_padded_steps_give_the_oracles_numbers(start, cases, card, flags):
         assert 96 < tokens < 160
         assert re.findall(r"replayed (\d+) tokens", server.log[before:]) == ["160"] * (2 if flags else 1)
         check_answers(server, cases)
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "limit"),
+    [
+        (H100 | {"fp32": True}, ["--dtype", "float32", "--tensor-parallel-size", 2], FP32_LIMIT),
+        pytest.param(A10 | {"v2": True}, [], LIMIT, marks=pytest.mark.variation),
+    ],
+    ids=["fp32-on-two-hoppers", "bf16-on-the-v2-runner"],
+)
+def test_three_overlays_share_the_graphs(start, tiny, tmp_path, card, flags, limit):
+    short = [noul_request(f"order {word}") for word in WORDS[:8]]  # in company, these fill the largest bucket
+    traffic = MixedTraffic(tiny, build_overlays(tiny, tmp_path), [*REQUESTS[:8], *short, noul_request("late " * 300)])
+    with start(card, "--max-model-len", 512, *traffic.flags, *flags, MIX=str(tmp_path / "mix")) as server:
+        assert "fast core in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
+        captures = server.log.count("captured a graph")
+        traffic.assert_parity(server.decide_at_once(traffic.requests), limit)
+        (tmp_path / "mix").touch()
+        before = len(server.log)
+        traffic.assert_parity([server.decide(request) for request in traffic.requests], limit)
+        assert server.log[before:].count("replayed 256 tokens") >= len(short)
+        assert server.log.count("captured a graph") == captures > 0
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import pytest
 
+from tests.support.overlays import MixedTraffic, build_overlays
 from tests.support.package import NARROW, build_package
 from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
 from tests.support.reference import Reference
-from tests.support.server import PATIENT, REAL, Server, noul_request
+from tests.support.server import FAKE, PATIENT, REAL, Server, noul_request
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
@@ -54,30 +55,29 @@ def test_an_overlay(keyed_overlay, package, overlay):
     assert responses[0]["model"] == "fev-4b-tuned"
 
 
-@pytest.mark.parametrize(
-    ("layers", "ranks"),
-    [
-        (32, 1),
-        pytest.param(32, 2, marks=pytest.mark.slow),
-        pytest.param(4, 1, marks=[pytest.mark.slow, pytest.mark.variation]),
-    ],
-)
-def test_fp32(layers, ranks, package, tmp_path, request):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_fp32_with_three_overlays_in_the_same_steps(ranks, tmp_path, request):
     if ranks > 1:
         request.getfixturevalue("two_devices")
-    if layers == 32:
-        package = build_package(tmp_path, NARROW, layers)
-    reference = Reference(package, package / "adapter")
-    expected = [reference.probabilities(each) for each in REQUESTS]
-    flags = ("--dtype", "float32", "--tensor-parallel-size", ranks, *PATIENT)
-    with Server(REAL, "--model-dir", package, *flags) as server:
+    package = build_package(tmp_path / "package", NARROW, layers=32)
+    traffic = MixedTraffic(package, build_overlays(package, tmp_path), REQUESTS)
+    flags = ("--dtype", "float32", "--tensor-parallel-size", ranks, *traffic.flags, *PATIENT)
+    env = {"ENGINE": "tests.support.mixing_host", "MIX": str(tmp_path / "mix")}
+    with Server(FAKE, "--model-dir", package, *flags, env=env) as server:
         assert f"on {ranks} x " in server.log
-        served = [server.decide(each) for each in REQUESTS]
-        assert_parity(served, expected, FP32_LIMIT)
-        assert_parity(server.decide_at_once(REQUESTS), expected, FP32_LIMIT)
+        traffic.assert_parity(server.decide_at_once(traffic.requests), FP32_LIMIT)
+        (tmp_path / "mix").touch()
+        traffic.assert_parity([server.decide(each) for each in traffic.requests], FP32_LIMIT)
+        assert server.log.count("a step with the adapters [0, 1, 2, 3]") >= len(REQUESTS) * ranks
         assert server.listening_addresses() <= LOOPBACK
-    with pytest.raises(AssertionError, match="parity fails"):
-        assert_parity(served[:4], [reference.probabilities(each, causal=True) for each in REQUESTS[:4]], FP32_LIMIT)
+
+
+@pytest.mark.slow
+@pytest.mark.variation
+def test_fp32_with_one_adapter(package, expected):
+    with Server(REAL, "--model-dir", package, "--dtype", "float32", *PATIENT) as server:
+        assert_parity([server.decide(each) for each in REQUESTS], expected, FP32_LIMIT)
+        assert_parity(server.decide_at_once(REQUESTS), expected, FP32_LIMIT)
 
 
 @pytest.mark.slow

@@ -11,28 +11,30 @@ from fev4b_vllm.backbone.weights import Weights, text_tensors
 from tests.support.package import ALPHA, RANK, TARGETS, tensor_shapes, text_config
 
 
-def read_package(package):
-    """Its shape, and its tensors with the adapter's."""
+def read_package(package, overlays=()):
+    """Its shape, its tensors, and those of each adapter."""
     shape = Shape.of(json.loads((package / "checkpoint/config.json").read_text())["text_config"])
-    tensors = load_file(package / "adapter/adapter_model.safetensors")
+    tensors = {}
     for shard in package.glob("checkpoint/model-*.safetensors"):
         tensors |= text_tensors(load_file(shard).items())
-    return shape, tensors
+    return shape, tensors, [load_file(each / "adapter_model.safetensors") for each in (package / "adapter", *overlays)]
 
 
-def load_backbone(package, dtype, device="cpu"):
-    shape, tensors = read_package(package)
-    return Backbone(shape, Weights(tensors, ALPHA / RANK, torch.device(device), dtype))
+def load_backbone(package, dtype, device="cpu", overlays=()):
+    shape, tensors, adapters = read_package(package, overlays)
+    return Backbone(shape, Weights(tensors, adapters, ALPHA / RANK, torch.device(device), dtype))
 
 
-def meta_backbone(width, layers, dtype=torch.bfloat16, ranks=1):
+def meta_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0):
     config = text_config(width, layers)
-    shapes = tensor_shapes(config)
-    for name, shape in list(shapes.items()):
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in tensor_shapes(config).items()}
+    adapter = {}
+    for name, tensor in tensors.items():
         if (module := name.removesuffix(".weight")).rpartition(".")[2] in TARGETS:
-            shapes |= {f"{module}.lora_A.weight": [RANK, shape[1]], f"{module}.lora_B.weight": [shape[0], RANK]}
-    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    return Backbone(Shape.of(config), Weights(tensors, 1.0, torch.device("meta"), dtype, ranks=ranks))
+            adapter[f"{module}.lora_A.weight"] = tensor.new_empty(RANK, tensor.shape[1])
+            adapter[f"{module}.lora_B.weight"] = tensor.new_empty(tensor.shape[0], RANK)
+    weights = Weights(tensors, [adapter] * (1 + overlays), 1.0, torch.device("meta"), dtype, ranks=ranks)
+    return Backbone(Shape.of(config), weights)
 
 
 def step(prompts, tokens=None, device="cpu"):

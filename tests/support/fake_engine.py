@@ -18,7 +18,7 @@ from tests.support.fake_device import LAYERS, FakeDevice
 
 
 def logits_of(prompt):
-    seed = sum(prompt.token_ids)
+    seed = sum(prompt.token_ids) + prompt.adapter
     return [
         [3 * math.sin(seed + position + row) for row in rows]
         for position, rows in zip(prompt.positions, prompt.rows, strict=True)

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.backbone.projection import Factors
 from fev4b_vllm.backbone.weights import Weights
 from fev4b_vllm.engine.child import host
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler
@@ -20,7 +21,7 @@ match os.environ["FAULT"]:
         PlainCore.attention = causal
     case "adapter":  # loaded, but not in the path that serves
         project = Weights._projection
-        Weights._projection = lambda self, base, lora_a, lora_b: project(self, base, lora_a, 0 * lora_b)
+        Weights._projection = lambda self, base, adapters: project(self, base, [Factors(a, 0 * b) for a, b in adapters])
     case "batch":  # the boundaries between prompts are lost
         begin = PlainCore.__init__
 

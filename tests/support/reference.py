@@ -63,9 +63,12 @@ class Reference:
             for name, parameter in self.model.named_parameters():
                 if "lora_" in name:
                     parameter.data = parameter.data.float()
-            outcome = set_peft_model_state_dict(self.model, load_file(adapter / "adapter_model.safetensors"))
-            assert not outcome.unexpected_keys and not [key for key in outcome.missing_keys if "lora_" in key]
+            self.load_adapter(adapter)
         self.model.to(device).eval()
+
+    def load_adapter(self, folder):
+        outcome = set_peft_model_state_dict(self.model, load_file(folder / "adapter_model.safetensors"))
+        assert not outcome.unexpected_keys and not [key for key in outcome.missing_keys if "lora_" in key]
 
     def encode(self, request):
         user = "State:\n" + _shown(request["state"])

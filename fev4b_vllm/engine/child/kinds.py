@@ -76,11 +76,12 @@ class Decision:
         return self._weight_bytes + int(_ALLOCATOR_SLACK * working)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
-        lora = self._model.adapter
+        adapters = [variant.adapter for variant in self._model.variants if variant.adapter]
         ours = {
             "shape": asdict(self._shape),
             "readout": str(self._readout.path),
-            "adapter": lora and {"path": str(lora.path), "scale": lora.scale},
+            "adapters": [str(each.path) for each in adapters],
+            "lora_scale": adapters[0].scale if adapters else 0.0,  # every overlay has the released adapter's config
             "fast_core": self.fast_core,
         }
         return {
@@ -92,10 +93,11 @@ class Decision:
     def _without_values(self) -> Backbone:
         """One rank's backbone on meta tensors, which also finds a missing tensor before anything is loaded."""
         shapes = text_tensors(files.weight_shapes(self._model.weights_dir).items())
-        if self._model.adapter:
-            shapes |= {name: list(each.shape) for name, each in adapter.read_tensors(self._model.adapter.path).items()}
         tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        weights = Weights(tensors, 1.0, torch.device("meta"), getattr(torch, self.dtype), ranks=self._ranks)
+        stored = adapter.read_tensors(self._model.adapter.path) if self._model.adapter else {}
+        factors = {name: torch.empty(each.shape, device="meta") for name, each in stored.items()}
+        adapters = [factors] * len(self._model.variants)
+        weights = Weights(tensors, adapters, 1.0, torch.device("meta"), getattr(torch, self.dtype), ranks=self._ranks)
         try:
             return Backbone(self._shape, weights)
         except WeightsError as error:

@@ -98,13 +98,13 @@ def difference(expected: Logits, found: Logits) -> float:
 def _end_of(prompt: Prompt, tokens: int) -> Prompt:
     cut = max(0, len(prompt.token_ids) - tokens)
     reads = [(at - cut, rows) for at, rows in zip(prompt.positions, prompt.rows, strict=True) if at >= cut]
-    return Prompt(prompt.token_ids[cut:], [at for at, _ in reads], [rows for _, rows in reads])
+    return Prompt(prompt.token_ids[cut:], [at for at, _ in reads], [rows for _, rows in reads], prompt.adapter)
 
 
 def _middle_of(prompt: Prompt, tokens: int) -> Prompt:
     """Part of the state, where two prompts with the same questions differ."""
     start = (len(prompt.token_ids) - tokens) // 2
-    return Prompt(prompt.token_ids[start : start + tokens], [0], [[0]])
+    return Prompt(prompt.token_ids[start : start + tokens], [0], [[0]], prompt.adapter)
 
 
 def _tokens(prompts: Sequence[Prompt]) -> int:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from fev4b_vllm.api.answers import softmax
@@ -14,6 +15,7 @@ from fev4b_vllm.model.description import Model
 # Two checks need a change to show. Both keep the batch's shape, so with their fault the logits stay as in a repeat.
 MIN_LOGIT_CHANGE = 0.01
 ADAPTER_GAIN = 16.0  # makes even a faint adapter plain
+MAX_LEAK = 0.02  # of the effect of a prompt's own adapter: room for a GPU whose sums aren't the same each time
 
 # The publisher measured batching to move probabilities by 0.0017 on average, and by 0.073 at most.
 MEAN_BATCH_NOISE = 0.04
@@ -23,47 +25,79 @@ MAX_BATCH_NOISE = 0.2
 class CheckedEngine(Protocol):
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]: ...
 
-    async def scale_adapter(self, factor: float) -> None: ...
+    async def scale_adapters(self, adapters: list[int], factor: float) -> None: ...
 
 
 async def self_check(engine: CheckedEngine, samples: Samples, model: Model, long_tokens: int, replica: int) -> None:
-    async def score(prompt: Prompt) -> Logits:
-        return (await engine.score_in_one_step([prompt], replica))[0]
+    """A short prompt on every adapter, and a long one on the first and the last."""
+    for adapter in range(len(model.variants)):
+        await _Trial(engine, samples, model, replica, replace(samples.subject(), adapter=adapter)).run()
+    for adapter in sorted({0, len(model.overlays)}):
+        await _Trial(engine, samples, model, replica, replace(samples.subject(long_tokens), adapter=adapter)).run()
 
-    for subject in (samples.subject(), samples.subject(long_tokens)):
-        size = len(subject.token_ids)
-        if model.readout:
-            subject = with_whole_readout(subject)
-        alone = await score(subject)
+
+class _Trial:
+    """All checks, for one prompt."""
+
+    def __init__(self, engine: CheckedEngine, samples: Samples, model: Model, replica: int, subject: Prompt) -> None:
+        self._engine, self._samples, self._model, self._replica = engine, samples, model, replica
+        self._options = [len(rows) for rows in subject.rows]
+        self._subject = with_whole_readout(subject) if model.readout else subject
+
+    async def run(self) -> None:
+        alone = await self._score(self._subject)
         if not all(math.isfinite(logit) for logits in alone for logit in logits):
-            raise _failed("finite", size, "the model returns NaN or infinity")
+            raise self._failed("finite", "the model returns NaN or infinity")
+        if self._model.readout:
+            noise = max(MIN_LOGIT_CHANGE, 2 * _change(alone[0], (await self._score(self._subject))[0]))
+            await self._check_attention(alone, noise)
+            if self._model.adapter:
+                await self._check_adapters(alone, noise)
+        await self._check_batch(alone)  # which also proves that the adapter is back as it was
 
-        if model.readout:
-            needed = max(MIN_LOGIT_CHANGE, 2 * _change(alone[0], (await score(subject))[0]))
-            if _change(alone[0], (await score(samples.with_other_ending(subject)))[0]) <= needed:
-                raise _failed("attention", size, "text after a marker doesn't reach it, so attention runs causally")
-            if model.adapter:
-                await engine.scale_adapter(ADAPTER_GAIN)
-                amplified = await score(subject)
-                await engine.scale_adapter(1 / ADAPTER_GAIN)
-                if _change(alone[0], amplified[0]) <= needed:
-                    raise _failed("adapter", size, "the adapter has no effect on the answers")
+    async def _check_attention(self, alone: Logits, noise: float) -> None:
+        with_other_ending = await self._score(self._samples.with_other_ending(self._subject))
+        if _change(alone[0], with_other_ending[0]) <= noise:
+            raise self._failed("attention", "text after a marker doesn't reach it, so attention runs causally")
 
-        # This also proves that the adapter is back as it was.
-        batched = (await engine.score_in_one_step([samples.neighbour(), subject, samples.neighbour()], replica))[1]
-        shifts = [
-            _change(softmax(before[: len(rows)], model.temperature), softmax(after[: len(rows)], model.temperature))
-            for before, after, rows in zip(alone, batched, samples.subject().rows, strict=True)
-        ]
+    async def _check_adapters(self, alone: Logits, noise: float) -> None:
+        own = self._subject.adapter
+        effect = _change(alone[0], (await self._score_amplifying([own]))[0])
+        if effect <= noise:
+            raise self._failed("adapter", "the adapter has no effect on the answers")
+        if others := [adapter for adapter in range(len(self._model.variants)) if adapter != own]:
+            leak = _change(alone[0], (await self._score_amplifying(others))[0])
+            if not leak <= max(noise, MAX_LEAK * effect):
+                raise self._failed("overlays", "another model's adapter changes the answers")
+
+    async def _check_batch(self, alone: Logits) -> None:
+        own, count = self._subject.adapter, len(self._model.variants)
+        before, after = (replace(self._samples.neighbour(), adapter=(own + side) % count) for side in (-1, 1))
+        batched = (await self._engine.score_in_one_step([before, self._subject, after], self._replica))[1]
+        shifts = list(map(_change, self._probabilities(alone), self._probabilities(batched)))
         if not (statistics.fmean(shifts) <= MEAN_BATCH_NOISE and max(shifts) <= MAX_BATCH_NOISE):
-            raise _failed("batch", size, f"a neighbour in the batch moves a probability by {max(shifts):.2f}")
+            raise self._failed("batch", f"a neighbour in the batch moves a probability by {max(shifts):.2f}")
+
+    async def _score(self, prompt: Prompt) -> Logits:
+        return (await self._engine.score_in_one_step([prompt], self._replica))[0]
+
+    async def _score_amplifying(self, adapters: list[int]) -> Logits:
+        await self._engine.scale_adapters(adapters, ADAPTER_GAIN)
+        logits = await self._score(self._subject)
+        await self._engine.scale_adapters(adapters, 1 / ADAPTER_GAIN)
+        return logits
+
+    def _probabilities(self, logits: Logits) -> list[list[float]]:
+        temperature = self._model.temperature  # not each overlay's: a low one would make noise look like a leak
+        return [softmax(each[:count], temperature) for each, count in zip(logits, self._options, strict=True)]
+
+    def _failed(self, check: str, finding: str) -> StartupError:
+        of_which = f" of {self._model.variants[self._subject.adapter].name}" if self._model.overlays else ""
+        return StartupError(
+            f"Self-check '{check}' failed at {len(self._subject.token_ids)} tokens{of_which}: {finding}. "
+            "Answers would be wrong. Please report this message."
+        )
 
 
 def _change(before: Sequence[float], after: Sequence[float]) -> float:
     return max(abs(a - b) for a, b in zip(before, after, strict=True))
-
-
-def _failed(check: str, size: int, finding: str) -> StartupError:
-    return StartupError(
-        f"Self-check '{check}' failed at {size} tokens: {finding}. Answers would be wrong. Please report this message."
-    )

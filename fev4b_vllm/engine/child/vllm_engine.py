@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Awaitable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm import PoolingParams
@@ -13,6 +14,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from fev4b_vllm.backbone.layout import BUCKETS
+from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.engine.child import hardware
 from fev4b_vllm.engine.child.arguments import engine_arguments
 from fev4b_vllm.engine.child.kinds import kind_of
@@ -75,11 +77,12 @@ class VllmEngine:
         return [await _logits(outputs, prompt) for outputs, prompt in zip(pending, prompts, strict=True)]
 
     async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
-        first_rank: Logits = (await self._ask_workers("score_directly", prompt.token_ids, prompt.positions, fast))[0]
+        token_ids = tagged(prompt.token_ids, prompt.adapter)
+        first_rank: Logits = (await self._ask_workers("score_directly", token_ids, prompt.positions, fast))[0]
         return first_rank
 
-    async def scale_adapter(self, factor: float) -> None:
-        await self._ask_workers("scale_adapter", factor)
+    async def scale_adapters(self, adapters: list[int], factor: float) -> None:
+        await self._ask_workers("scale_adapters", adapters, factor)
 
     async def wait_dead(self) -> None:
         while not self._llm.errored:
@@ -105,6 +108,7 @@ class VllmEngine:
         if self._kind.fast_core:
             logger.info("Checking the fast core against the plain one")
             subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
+            subject = replace(subject, adapter=len(self._model.overlays))  # so that its steps mix two adapters
             buckets = self._config.compilation_config.cudagraph_capture_sizes
             largest = await Proof(self, subject, other, buckets, lengths.step, replica).run()
             logger.info("The cores agree: logits differ by at most %.1f%% of their spread", 100 * largest)
@@ -130,9 +134,9 @@ class VllmEngine:
 
     async def _submit(self, request_id: str, prompt: Prompt, replica: int | None) -> Any:
         params = PoolingParams(task=TASK, extra_kwargs={"positions": prompt.positions, "rows": prompt.rows})
-        return await self._llm.add_request(
-            request_id, tokens_input(prompt.token_ids), params, data_parallel_rank=replica
-        )
+        # vLLM holds ids against the vocabulary only if it has a tokenizer, and it has none here.
+        token_ids = tagged(prompt.token_ids, prompt.adapter)
+        return await self._llm.add_request(request_id, tokens_input(token_ids), params, data_parallel_rank=replica)
 
     async def _score(self, prompt: Prompt, replica: int | None) -> Logits:
         request_id = str(next(self._request_ids))

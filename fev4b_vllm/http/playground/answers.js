@@ -19,7 +19,7 @@ function summary({ request, response, milliseconds, modelMilliseconds }, title) 
   return element(
     "div",
     { class: "summary" },
-    element("h3", {}, title),
+    element("h3", {}, request.has("model") ? `${title}: ${response.model}` : title),
     element(
       "p",
       { class: "hint" },

@@ -24,7 +24,7 @@ export function newQuestion(id, type) {
   };
 }
 
-export function toRequest(draft) {
+export function toRequest(draft, model) {
   const problems = [];
 
   function valueOf(field) {
@@ -69,7 +69,8 @@ export function toRequest(draft) {
   ]);
   const questions = byName(pairs, "an id");
   if (!pairs.length) problems.push({ at: null, message: "Add a question." });
-  return { request: new Map(Object.entries({ state, questions })), problems };
+  const chosen = model === null ? {} : { model };
+  return { request: new Map(Object.entries({ ...chosen, state, questions })), problems };
 }
 
 const withoutNulls = (members) => new Map(Object.entries(members).filter(([, value]) => value !== null));

@@ -6,6 +6,7 @@ import { locate, toRequest } from "./draft.js";
 import { Editor } from "./editor.js";
 import { exampleDraft, EXAMPLES } from "./examples.js";
 import { COMPACT_STYLE, write } from "./json.js";
+import { chosenModel, offerModels } from "./models.js";
 import { loadQuestions, saveQuestions } from "./questions-file.js";
 import { Server } from "./server.js";
 import { copySnippet, hideSnippet } from "./snippets.js";
@@ -13,13 +14,18 @@ import { copySnippet, hideSnippet } from "./snippets.js";
 const TYPING_PAUSE_MS = 250;
 
 const editor = new Editor(exampleDraft(Object.keys(EXAMPLES)[0]), edited);
-const server = new Server(countTokens);
+const server = new Server(serverIsReady);
 
 let edits = 0; // a reply to an earlier draft says nothing about this one
 let pause;
 let isRunning = false;
 let latest = null;
 let previous = null;
+
+function serverIsReady(modelNames) {
+  offerModels(modelNames);
+  countTokens();
+}
 
 function edited() {
   edits++;
@@ -44,7 +50,7 @@ function problemsOf({ status, document, message }) {
 
 // For a button. With a problem that `matters`, it leads the user there, and gives null.
 function soundRequest(matters = () => true) {
-  const { request, problems } = toRequest(editor.draft);
+  const { request, problems } = toRequest(editor.draft, chosenModel());
   const first = problems.find(matters);
   if (!first) return request;
   showProblems(problems);
@@ -54,7 +60,7 @@ function soundRequest(matters = () => true) {
 
 async function countTokens() {
   const asOf = edits;
-  const { request, problems } = toRequest(editor.draft);
+  const { request, problems } = toRequest(editor.draft, chosenModel());
   if (problems.length || !server.isReady) {
     showProblems(problems);
     showPrompts(null);
@@ -109,7 +115,7 @@ function setRunning(running) {
 }
 
 function showRunStatus() {
-  const { request, problems } = toRequest(editor.draft);
+  const { request, problems } = toRequest(editor.draft, chosenModel());
   const isCurrent = !problems.length && latest?.body === write(request, COMPACT_STYLE);
   const outdated = latest ? "Edited since this run." : "Run the request to see them.";
   byId("run-status").textContent = isRunning ? "Running…" : isCurrent ? "Up to date." : outdated;
@@ -141,6 +147,7 @@ for (const button of byId("copy").children) {
   });
 }
 byId("run").addEventListener("click", run);
+byId("model").addEventListener("change", edited);
 byId("save").addEventListener("click", save);
 byId("load").addEventListener("click", () => byId("file").click());
 byId("file").addEventListener("change", load);

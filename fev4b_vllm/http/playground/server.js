@@ -56,9 +56,10 @@ export class Server {
     }
     if (byId("key-form").contains(document.activeElement)) byId("run").focus();
     byId("key-form").hidden = true;
-    showStatus(`${listing.document.models[0].name} is ready`, "ready");
+    const names = listing.document.models.map((model) => model.name);
+    showStatus(names.length > 1 ? `${names.length} models are ready` : `${names[0]} is ready`, "ready");
     this.isReady = true;
-    this.#onReady();
+    this.#onReady(names);
     return true;
   }
 

@@ -5,6 +5,7 @@ import { PYTHON_STYLE, write } from "./json.js";
 
 const baseUrl = () => new URL(".", location.href).href.slice(0, -1);
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const modelKeyword = (request) => (request.has("model") ? `, model=${write(request.get("model"))}` : "");
 
 const SNIPPETS = {
   // The shell expands nothing in a quoted here-document, and no line of JSON can be its end.
@@ -24,7 +25,7 @@ questions = ${write(request.get("questions"), PYTHON_STYLE)}
 
 key = os.environ.get("FEV_API_KEY", "none")
 with TypeSafeClient(base_url=${write(baseUrl())}, api_key=key, timeout=120) as client:
-    response = client.system_one(state, questions)
+    response = client.system_one(state, questions${modelKeyword(request)})
 print(response.model_dump_json(indent=2))
 `,
 };

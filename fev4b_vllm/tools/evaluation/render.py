@@ -96,6 +96,8 @@ def _calibration(calibration: _Figures) -> Iterator[str]:
         advice = f"To apply it, serve with --temperature {calibration['server_temperature']}."
     else:
         advice = f"To apply it, serve with --temperature {temperature}, times any that gave these answers."
+    if calibration["helps"]:
+        advice += f" For an --overlay, multiply the temperature in its adaptation.json by {temperature} instead."
     if temperature == HIGHEST:
         advice += " That is the limit of the fit: these answers are hardly better than chance."
     listing = table(["question", "reported on", "NLL before", "after", "ECE before", "after"], rows)

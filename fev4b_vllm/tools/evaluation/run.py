@@ -11,7 +11,7 @@ from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.recording import Recording
 from fev4b_vllm.tools.runner import run_all
 from fev4b_vllm.tools.settings import EvalSettings
-from fev4b_vllm.tools.source import QuestionsFile, Source
+from fev4b_vllm.tools.source import QuestionsFile, Source, model_of
 from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTarget
 
 
@@ -47,7 +47,7 @@ async def ask_target(source: Source, settings: EvalSettings, open_target: OpenTa
         if not any(run.reversed_cases for run in runs):
             raise InputError("--check-order reverses the options of choices, and no question is one.")
 
-    async with open_target as target:
+    async with open_target(map(model_of, rows)) as target:
 
         async def ask(case: Case) -> None:
             try:

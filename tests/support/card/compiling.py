@@ -1,4 +1,4 @@
-"""`python -m tests.support.card.compiling 8.6`: builds the fast core's kernels for a card, in Fev's real width.
+"""`python -m tests.support.card.compiling 8.6 OVERLAYS`: builds the fast core's kernels for a card, in Fev's width.
 
 It prints a JSON object: for each kernel, the least shared memory that one of its variants needs.
 """
@@ -86,7 +86,7 @@ def show_inductor_a_card(capability):
     CachingAutotuner.precompile = build
 
 
-def main(capability):
+def main(capability, overlays):
     show_torch_a_card(capability, 24 << 30)
     show_triton_a_card(capability)
     show_inductor_a_card(capability)
@@ -99,7 +99,7 @@ def main(capability):
 
     fast.host_boundaries = lambda positions, padding: [0, len(positions)]  # meta tensors have no values
     compile_with(build_with_inductor)
-    backbone = meta_backbone(FULL_WIDTH, 4)
+    backbone = meta_backbone(FULL_WIDTH, 4, overlays=overlays)
     with torch.inference_mode():
         backbone(*step([[0] * 4000], 4096, "meta"), fast.FastCore)
         with torch.compiler.set_stance("fail_on_recompile"):
@@ -109,4 +109,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(tuple(map(int, sys.argv[1].split("."))))
+    main(tuple(map(int, sys.argv[1].split("."))), int(sys.argv[2]))

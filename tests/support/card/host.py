@@ -1,7 +1,7 @@
 """The engine process, with vLLM's official CUDA wheel on a stand-in card. Its spawned workers import this too.
 
 vLLM's configuration, scheduler, GPU worker, model runner and graph wrapper are the real ones. Tensors stay on the CPU.
-CARD is JSON: `capability`, `gib`, `kernels` (interpreted or quick), and optionally `fault` and `v2`.
+CARD is JSON: `capability`, `gib`, `kernels` (interpreted or quick), and optionally `fault`, `v2` and `fp32`.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from fev4b_vllm.engine.child import host
 from tests.support.card import kernels
 from tests.support.card.device import NAME, Stream, returning, show_torch_a_card
 from tests.support.card.graphs import Graph
+from tests.support.mixing_host import mixing_engine
 
 CARD = json.loads(os.environ["CARD"])
 CAPABILITY, BYTES = tuple(CARD["capability"]), int(CARD["gib"] * 2**30)
@@ -73,14 +74,18 @@ def show_vllm_a_card():
     gpu_worker.Worker._scoped_allocator_max_split = returning(contextlib.nullcontext())
 
 
-def tell_of_each_replay():
-    replay = Graph.replay
+def tell_of_each_graph():
+    replay, capture_end = Graph.replay, Graph.capture_end
+
+    def captured(graph):
+        os.write(1, b"captured a graph\n")
+        capture_end(graph)
 
     def telling(graph):
         os.write(1, f"replayed {len(graph.launches[-1][-1][0])} tokens in one graph\n".encode())
         replay(graph)
 
-    Graph.replay = telling
+    Graph.replay, Graph.capture_end = telling, captured
 
 
 def put_in(fault):
@@ -93,13 +98,31 @@ def put_in(fault):
         fast.FastCore.attention = lambda core, *inputs: os._exit(1) if len(inputs[0]) == 200 else attend(core, *inputs)
 
 
+def keep_the_graphs_in_fp32():
+    """The product leaves FP32 to the plain core. This runs its BF16 code in FP32, where a small error shows."""
+    from fev4b_vllm.backbone import weights
+    from fev4b_vllm.engine.child.kinds import Decision
+
+    set_up = Decision.__init__
+
+    def with_the_fast_core(kind, *arguments):
+        set_up(kind, *arguments)
+        kind.fast_core, kind.eager, kind.execution = True, False, "fast core in CUDA graphs"
+
+    Decision.__init__ = with_the_fast_core
+    weights.WidenedProjection = lambda base, adapters: weights.FoldedProjection(base.float(), adapters)
+    kernels.ATTENTION_DTYPE = torch.float32
+
+
 def set_up_vllm():
     kernels.as_on_a_gpu(CAPABILITY)
     if CARD["kernels"] == "quick":
         kernels.quick_delta_rule()
     show_vllm_a_card()
-    tell_of_each_replay()
+    tell_of_each_graph()
     put_in(CARD.get("fault"))
+    if CARD.get("fp32"):
+        keep_the_graphs_in_fp32()
     BUCKETS[:] = [32, 96, 160, 256]
     if CARD.get("v2"):
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
@@ -110,4 +133,4 @@ if not multiprocessing.current_process().name.startswith("SpawnProcess"):  # tha
     set_up_vllm()
 
 if __name__ == "__main__":
-    host.main(host.vllm_engine)
+    host.main(mixing_engine if "MIX" in os.environ else host.vllm_engine)

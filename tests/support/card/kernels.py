@@ -14,12 +14,14 @@ from fev4b_vllm.backbone import projection
 from tests.support.card.device import show_triton_a_card
 from tests.support.card.graphs import as_launch
 
+ATTENTION_DTYPE = torch.bfloat16
+
 _library = torch.library.Library("aten", "IMPL")
 
 
 def _flash_attention(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, *_, **options):
     """Under torch's own schema, with the conditions that the CUDA kernel puts on its arguments."""
-    assert query.dtype == key.dtype == value.dtype == torch.bfloat16 and query.shape[-1] <= 256
+    assert query.dtype == key.dtype == value.dtype == ATTENTION_DTYPE and query.shape[-1] <= 256
     assert all(each.stride(-1) == 1 and each.stride(0) % 8 == 0 for each in (query, key, value))
     assert cum_seq_q.dtype == torch.int32 and torch.equal(cum_seq_q, cum_seq_k) and not (dropout_p or options)
     assert cum_seq_q.diff().max() <= min(max_q, max_k)

@@ -1,0 +1,76 @@
+"""The models that one engine serves, and the names that choose among them."""
+
+from dataclasses import dataclass, replace
+
+from fev4b_vllm.api.identity import Identity
+from fev4b_vllm.errors import InvalidRequest, StartupError
+from fev4b_vllm.model.description import Model
+from fev4b_vllm.settings import ModelSettings
+
+_ANY_MODEL = ("auto", "jev-latest")  # what gateways and the SDKs send by default
+
+
+@dataclass
+class Entry:
+    identity: Identity
+    aliases: tuple[str, ...]
+    adapter: int
+    temperature: float  # all that divides its logits
+
+    @property
+    def name(self) -> str:
+        return self.identity.name
+
+
+class Catalogue:
+    def __init__(self, model: Model, settings: ModelSettings, removes_lean: bool) -> None:
+        def entry(adapter: int, aliases: tuple[str, ...], temperature: float) -> Entry:
+            variant = model.variants[adapter]
+            description = _description(variant, settings.question_mode, removes_lean, temperature)
+            identity = Identity(variant.name, description, temperature=temperature)
+            return Entry(identity, aliases, adapter, variant.temperature * temperature)
+
+        names = dict.fromkeys([model.name, *model.aliases, *settings.model_alias, *_ANY_MODEL])
+        self.default = entry(0, tuple(names)[1:], settings.temperature)
+        # --temperature was fitted to the default's answers, and would undo an overlay's own calibration.
+        overlays = [entry(adapter, (), 1.0) for adapter in range(1, len(model.variants))]
+        self.entries = [self.default, *overlays]
+        self._by_name = dict.fromkeys(names, self.default)
+        for overlay in overlays:
+            if overlay.name in self._by_name:
+                raise StartupError(f"--overlay: {overlay.name} already names the default model. Choose another name.")
+            self._by_name[overlay.name] = overlay
+
+    @property
+    def names(self) -> list[str]:
+        """All that a request may give. The first is the default's own."""
+        return list(self._by_name)
+
+    def find(self, name: str | None) -> Entry:
+        if name is None:
+            return self.default
+        if name not in self._by_name:
+            # With overlays, the name is more likely a slip, and an alias would send it to the wrong adapter.
+            remedy = "" if len(self.entries) > 1 else ". Or allow this name with --model-alias"
+            message = f"Unknown model. Use one of: {', '.join(self.names)}{remedy}"
+            raise InvalidRequest.at(["model"], "unknown_model", message)
+        return self._by_name[name]
+
+    def set_numerics(self, numerics: str) -> None:
+        for entry in self.entries:
+            entry.identity = replace(entry.identity, numerics=numerics)
+
+
+def _description(model: Model, question_mode: str, removes_lean: bool, temperature: float) -> str:
+    """batch's records hold this text, so it changes only where answers do."""
+    parts = [
+        model.version,
+        f"adapter: {model.adapter.origin if model.adapter else 'none'}",
+        f"questions: {question_mode}",
+        f"fingerprint: {model.fingerprint[:16]}",
+    ]
+    if removes_lean:
+        parts.append("lean: removed")
+    if temperature != 1:
+        parts.append(f"temperature: {temperature}")
+    return "; ".join(parts)
