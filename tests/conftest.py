@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from fev4b_vllm.serving import decider
 from tests.support.server import FAKE, Control, Server
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -59,6 +61,30 @@ def fake(package):
     """One server with the fake engine, for tests that leave it as it is."""
     with Server(FAKE, "--model-dir", package) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def overlays(package, tmp_path_factory):
+    from tests.support.overlays import build_overlays
+
+    return build_overlays(package, tmp_path_factory.mktemp("overlays"))
+
+
+@pytest.fixture(scope="session")
+def fake_with_overlays(package, overlays):
+    from tests.support.overlays import overlay_flags
+
+    with Server(FAKE, "--model-dir", package, *overlay_flags(overlays)) as server:
+        yield server
+
+
+@pytest.fixture
+def fake_engine(monkeypatch, engine):
+    """For a model that is loaded in this process."""
+    monkeypatch.setenv("FAKE_CONTROL", str(engine.folder))
+    faked = functools.partial(decider.EngineProcess, module="tests.support.fake_engine")
+    monkeypatch.setattr(decider, "EngineProcess", faked)
+    monkeypatch.setattr(decider, "check_requirements", lambda settings: None)  # it runs on any device
 
 
 @pytest.fixture

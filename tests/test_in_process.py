@@ -1,7 +1,6 @@
 """`Fev4B`, with the fake engine. The examples' test runs it on vLLM."""
 
 import asyncio
-import functools
 import itertools
 import math
 import os
@@ -18,17 +17,10 @@ import pytest
 from typesafe_sdk import Noul
 
 from fev4b_vllm import Fev4B, InferenceError, InvalidRequest, StartupError, Unavailable
-from fev4b_vllm.serving import decider
 from tests.support.parity import random_requests
 from tests.support.server import ROOT, is_gone, noul_request, wait_for
 
-
-@pytest.fixture(autouse=True)
-def fake_engine(monkeypatch, engine):
-    monkeypatch.setenv("FAKE_CONTROL", str(engine.folder))
-    faked = functools.partial(decider.EngineProcess, module="tests.support.fake_engine")
-    monkeypatch.setattr(decider, "EngineProcess", faked)
-    monkeypatch.setattr(decider, "check_requirements", lambda settings: None)  # it runs on any device
+pytestmark = pytest.mark.usefixtures("fake_engine")
 
 
 def test_it_answers_like_the_server_from_threads_and_inside_a_loop(package, fake):

@@ -134,6 +134,14 @@ def test_an_overlay_replaces_adapter_temperature_and_name(package, tmp_path):
     assert model.fingerprint != load(package).fingerprint
 
 
+@pytest.fixture(params=["adaptation_dir", "overlay"])
+def as_overlay(request, overlays):
+    """The settings that load a folder: in the released adapter's place, or after sound overlays."""
+    if request.param == "overlay":
+        return lambda folder: {"overlay": overlays | {"last": folder}}
+    return lambda folder: {"adaptation_dir": folder}
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -142,19 +150,30 @@ def test_an_overlay_replaces_adapter_temperature_and_name(package, tmp_path):
         *(({"temperature": value}, "temperature") for value in (0, -1, True, "1", float("inf"), float("nan"))),
     ],
 )
-def test_a_wrong_overlay(package, tmp_path, change, named):
+def test_a_wrong_overlay(package, tmp_path, change, named, as_overlay):
     overlay = build_overlay(package, tmp_path / "overlay")
     edit_json(overlay / "adaptation.json", **change)
-    assert named in refusal(package, adaptation_dir=overlay)
+    assert named in refusal(package, **as_overlay(overlay))
 
 
-def test_an_overlay_with_changed_files(package, tmp_path):
+def test_an_overlay_with_changed_files(package, tmp_path, as_overlay):
     overlay = build_overlay(package, tmp_path / "overlay")
     edit_json(overlay / "adapter_config.json", lora_alpha=32)
-    assert "SHA-256" in refusal(package, adaptation_dir=overlay)
+    assert "SHA-256" in refusal(package, **as_overlay(overlay))
     edit_json(overlay / "adaptation.json", files={path.name: builder.sha256(path) for path in overlay.iterdir()})
-    assert "differs from the released" in refusal(package, adaptation_dir=overlay)
-    assert "needs the Fev package" in refusal(package / "checkpoint", adaptation_dir=overlay)
+    assert "differs from the released" in refusal(package, **as_overlay(overlay))
+    assert "needs the Fev package" in refusal(package / "checkpoint", **as_overlay(overlay))
+
+
+def test_an_overlay_with_a_bad_tensor(package, tmp_path, as_overlay):
+    overlay = build_overlay(package, tmp_path / "overlay")
+    edit_tensors(overlay / "adapter_model.safetensors", lambda tensors: tensors | {TENSOR: tensors[TENSOR] * torch.nan})
+    edit_json(overlay / "adaptation.json", files={path.name: builder.sha256(path) for path in overlay.iterdir()})
+    assert f"{overlay}/adapter_model.safetensors holds NaN" in refusal(package, **as_overlay(overlay))
+
+
+def test_a_mistyped_overlay_is_named_before_the_model_is_read(tmp_path, as_overlay):
+    assert f"{tmp_path}/typo/adaptation.json is missing" in refusal(tmp_path, **as_overlay(tmp_path / "typo"))
 
 
 def test_only_fev_is_called_fev(package, tmp_path):

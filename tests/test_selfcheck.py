@@ -19,7 +19,7 @@ class DialledEngine:
         self.rng, self.batch_noise, self.fault, self.from_tokens = random.Random(seed), batch_noise, fault, from_tokens
         self.adapter = 0.005  # a faint one
 
-    async def scale_adapter(self, factor):
+    async def scale_adapters(self, adapters, factor):
         self.adapter *= factor
 
     async def score_in_one_step(self, prompts, replica):

@@ -64,10 +64,10 @@ def test_in_separate_mode_the_limit_tells_whether_a_request_fits(separate, state
     request = validate_request({"state": "~" * state, "questions": questions})
     counted = separate.tokenize(request, 512)
     if counted["input_tokens"] <= counted["limit"]:
-        assert len(separate.compile(request, 512)) == len(lengths)
+        assert len(separate.compile(request, 0, 512)) == len(lengths)
     else:
         with pytest.raises(InvalidRequest, match="max_tokens_exceeded"):
-            separate.compile(request, 512)
+            separate.compile(request, 0, 512)
 
 
 def test_separate_mode_bounds_the_work(separate):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import Counter
 
 import pytest
 import torch
@@ -16,12 +17,13 @@ from fev4b_vllm.backbone.fast import FastCore
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
-from fev4b_vllm.settings import ModelSettings
+from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
 from tests.support.backbone import load_backbone, meta_backbone, step
 from tests.support.card import kernels
 from tests.support.card.graphs import Graph, as_launch, emulate_graphs
@@ -72,26 +74,36 @@ def test_it_never_waits_for_the_device(unfused, grids_only, width, ranks):
         backbone(*inputs, PlainCore)
 
 
-def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, package):
-    backbone = load_backbone(package, torch.bfloat16)
-    steps = [[[1] * 250], [[2] * 49] * 5, [[3] * 4, [4] * 65, [5] * 187]]
+def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, package, overlays):
+    backbone = load_backbone(package, torch.bfloat16, overlays=overlays.values())
+    steps = [[[1] * 250], [tagged([2] * 49, 3)] * 5, [[3] * 4, tagged([4] * 65, 2), tagged([5] * 187, 1)]]
     first, *others = (launches(backbone, step(prompts, 256)) for prompts in steps)
     assert {"chunk_fwd_kernel_o", "_flash_attention_forward"} <= {name for name, _ in first}
     assert others == [first, first]
     assert launches(backbone, step(steps[0], 320)) != first
 
 
+def test_one_adapter_pays_nothing_for_the_choice(unfused, grids_only):
+    inputs = step([[1] * 100], 128, "meta")
+    one, two = (Counter(name for name, _ in launches(meta_backbone(FULL_WIDTH, 4, overlays=n), inputs)) for n in (0, 1))
+    adapted_projections = 4 * 2 + 2
+    assert (two - one)["where"] == (two - one)["eq"] == adapted_projections
+    assert not one - two and not one["bitwise_and"] and two["bitwise_and"]
+
+
 @pytest.mark.parametrize(
-    ("core", "dtype", "width", "ranks"),
+    ("core", "dtype", "width", "ranks", "overlays"),
     [
-        (FastCore, torch.bfloat16, FULL_WIDTH, 1),
-        (FastCore, torch.bfloat16, WIDTH_27B, 4),
-        (PlainCore, torch.bfloat16, FULL_WIDTH, 1),
-        (PlainCore, torch.float32, FULL_WIDTH, 1),
+        (FastCore, torch.bfloat16, FULL_WIDTH, 1, 0),
+        (FastCore, torch.bfloat16, FULL_WIDTH, 1, MAX_OVERLAYS),
+        (FastCore, torch.bfloat16, FULL_WIDTH, 4, MAX_OVERLAYS),
+        (FastCore, torch.bfloat16, WIDTH_27B, 4, 0),
+        (PlainCore, torch.bfloat16, FULL_WIDTH, 1, 0),
+        (PlainCore, torch.float32, FULL_WIDTH, 1, MAX_OVERLAYS),
     ],
 )
-def test_the_memory_estimate_is_a_close_upper_bound(core, dtype, width, ranks):
-    backbone, shape = meta_backbone(width, 4, dtype, ranks), Shape.of(text_config(width, 4))
+def test_the_memory_estimate_is_a_close_upper_bound(core, dtype, width, ranks, overlays):
+    backbone, shape = meta_backbone(width, 4, dtype, ranks, overlays), Shape.of(text_config(width, 4))
     for tokens in (layout.BUCKETS[-1], 16384):
         measured = measured_step_bytes(backbone, tokens, core)
         assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore) <= 1.4 * measured

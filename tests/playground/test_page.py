@@ -188,6 +188,42 @@ def test_awkward_text_reaches_the_model_the_page_the_file_and_the_snippets_uncha
         assert json.loads(printed)["answers"] == response["answers"]
 
 
+def test_the_chosen_model_answers_and_is_in_the_snippets(visit, fake_with_overlays, page):
+    assert not page.get_by_role("combobox", name="Model").count()  # on a server with one
+    server, page = fake_with_overlays, visit(fake_with_overlays)
+    expect(page.locator("#status")).to_have_text("4 models are ready")
+    choice = page.get_by_role("combobox", name="Model")
+    assert choice.locator("option").all_text_contents() == ["fev-4b", "support", "legal", "acme/sales"]
+    before = run(page)
+    choice.select_option("legal")
+    expect(page.locator("#run-status")).to_have_text("Edited since this run.")
+    after = run(page)
+    assert (before["model"], after) == ("fev-4b", before | {"model": "legal"})
+    assert_shows(page, "This run", after, server.decide(after))
+    assert_shows(page, "Previous run", before, server.decide(before))
+    assert page.locator(".summary h3").all_text_contents() == ["This run: legal", "Previous run: fev-4b"]
+
+    for name, interpreter in (("curl", ["sh"]), ("Python", [sys.executable])):
+        button(page, f"Copy as {name}").click()
+        expect(page.locator("#snippet-text")).to_have_value(re.compile("^curl" if name == "curl" else "^import"))
+        code = page.locator("#snippet-text").input_value().encode()
+        printed = subprocess.check_output(interpreter, input=code, env=os.environ | {"no_proxy": "*"})
+        assert json.loads(printed)["answers"] == server.decide(after)["answers"]
+
+
+def test_a_chosen_model_that_is_gone_after_a_restart_is_refused_not_replaced(visit, start_fake, overlays):
+    first = start_fake("--overlay", f"legal={overlays['legal']}")
+    page = visit(first)
+    page.get_by_role("combobox", name="Model").select_option("legal")
+    first.__exit__()
+    button(page, "Run").click()
+    expect(page.locator("#status")).to_have_text("The server is out of reach.")
+    start_fake("--port", first.port)
+    expect(page.locator("#status")).to_have_text("fev-4b is ready")
+    assert run(page)["model"] == "legal"
+    expect(page.locator("#error")).to_contain_text("Unknown model")
+
+
 def copied(page):
     code = page.evaluate("navigator.clipboard.readText()")
     return code == page.locator("#snippet-text").input_value() and code

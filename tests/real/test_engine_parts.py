@@ -17,6 +17,7 @@ from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler, SlottedPooler
+from tests.support.backbone import load_backbone
 from tests.support.full_size import full_size_kind
 from tests.support.package import edit_json, edit_tensors
 
@@ -104,6 +105,17 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused_before_loading(package_copy
     edit_tensors(checkpoint / shard, lambda tensors: {key: tensors[key] for key in tensors if key in index})
     with pytest.raises(StartupError, match=f"checkpoint lacks the tensor {name}"):
         arguments(checkpoint)
+
+
+def test_each_overlay_counts_in_the_memory_that_a_start_asks_for(package, overlays):
+    def asked_for(**flags):
+        model = load_model(ModelSettings(model_dir=package, **flags))
+        return kind_of(model, EngineSettings(dtype="float32"), Device("card", GIB, (8, 6))).tensor_bytes(1024)
+
+    def held(**options):
+        return sum(each.nbytes for each in load_backbone(package, torch.float32, **options).parameters())
+
+    assert asked_for(overlay=overlays) - asked_for() == held(overlays=overlays.values()) - held() > 0
 
 
 def lengths(gib, capability=(8, 6), **settings):

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Protocol
 
@@ -41,6 +42,7 @@ class _Trial:
 
     def __init__(self, engine: CheckedEngine, samples: Samples, model: Model, replica: int, subject: Prompt) -> None:
         self._engine, self._samples, self._model, self._replica = engine, samples, model, replica
+        self._others = [adapter for adapter in range(len(model.variants)) if adapter != subject.adapter]
         self._options = [len(rows) for rows in subject.rows]
         self._subject = with_whole_readout(subject) if model.readout else subject
 
@@ -61,19 +63,21 @@ class _Trial:
             raise self._failed("attention", "text after a marker doesn't reach it, so attention runs causally")
 
     async def _check_adapters(self, alone: Logits, noise: float) -> None:
-        own = self._subject.adapter
-        effect = _change(alone[0], (await self._score_amplifying([own]))[0])
+        async with self._amplifying([self._subject.adapter]):
+            effect = _change(alone[0], (await self._score(self._subject))[0])
         if effect <= noise:
             raise self._failed("adapter", "the adapter has no effect on the answers")
-        if others := [adapter for adapter in range(len(self._model.variants)) if adapter != own]:
-            leak = _change(alone[0], (await self._score_amplifying(others))[0])
+        if self._others:
+            async with self._amplifying(self._others):
+                leak = _change(alone[0], (await self._score(self._subject))[0])
             if not leak <= max(noise, MAX_LEAK * effect):
                 raise self._failed("overlays", "another model's adapter changes the answers")
 
     async def _check_batch(self, alone: Logits) -> None:
         own, count = self._subject.adapter, len(self._model.variants)
         before, after = (replace(self._samples.neighbour(), adapter=(own + side) % count) for side in (-1, 1))
-        batched = (await self._engine.score_in_one_step([before, self._subject, after], self._replica))[1]
+        async with self._amplifying(self._others):  # overlays may be much alike, and one for another wouldn't show
+            batched = (await self._engine.score_in_one_step([before, self._subject, after], self._replica))[1]
         shifts = list(map(_change, self._probabilities(alone), self._probabilities(batched)))
         if not (statistics.fmean(shifts) <= MEAN_BATCH_NOISE and max(shifts) <= MAX_BATCH_NOISE):
             raise self._failed("batch", f"a neighbour in the batch moves a probability by {max(shifts):.2f}")
@@ -81,11 +85,13 @@ class _Trial:
     async def _score(self, prompt: Prompt) -> Logits:
         return (await self._engine.score_in_one_step([prompt], self._replica))[0]
 
-    async def _score_amplifying(self, adapters: list[int]) -> Logits:
-        await self._engine.scale_adapters(adapters, ADAPTER_GAIN)
-        logits = await self._score(self._subject)
-        await self._engine.scale_adapters(adapters, 1 / ADAPTER_GAIN)
-        return logits
+    @asynccontextmanager
+    async def _amplifying(self, adapters: list[int]) -> AsyncIterator[None]:
+        if adapters:
+            await self._engine.scale_adapters(adapters, ADAPTER_GAIN)
+        yield  # an error here ends the engine, so nothing needs undoing
+        if adapters:
+            await self._engine.scale_adapters(adapters, 1 / ADAPTER_GAIN)
 
     def _probabilities(self, logits: Logits) -> list[list[float]]:
         temperature = self._model.temperature  # not each overlay's: a low one would make noise look like a leak

@@ -1,0 +1,151 @@
+"""Several adapters in one backbone, and the checks at start-up that must notice when the wrong one is used."""
+
+import asyncio
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from benchmarks.gpu.graphed import GraphedBackbone
+from fev4b_vllm.backbone import fast, model, projection
+from fev4b_vllm.backbone.plain import SLAB, PlainCore
+from fev4b_vllm.backbone.tags import tagged, untagged
+from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
+from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
+from fev4b_vllm.engine.child.selfcheck import self_check
+from fev4b_vllm.errors import FastPathFailed, StartupError
+from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
+from tests.backbone.test_plain import random_ids, worst_error
+from tests.support.backbone import load_backbone, step
+from tests.support.card import kernels
+from tests.support.card.graphs import Graph, emulate_graphs
+from tests.support.overlays import build_overlays
+from tests.support.package import FULL_WIDTH, NARROW, build_overlay, build_package
+from tests.support.reference import Reference
+
+BUCKETS = [96, 256, 768]
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    return build_package(tmp_path_factory.mktemp("narrow"), NARROW)
+
+
+@given(st.lists(st.integers(0, FULL_WIDTH["vocab_size"] - 1), min_size=1), st.integers(0, MAX_OVERLAYS))
+def test_a_tag_survives_vllms_integers_and_no_token_changes_it(token_ids, adapter):
+    ids, adapters = untagged(torch.tensor(tagged(token_ids, adapter), dtype=torch.int32))
+    assert (ids.tolist(), set(adapters.tolist())) == (token_ids, {adapter})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "packed", "limit"),
+    [(torch.float32, False, 1e-5), (torch.bfloat16, True, 0.04), (torch.bfloat16, False, 0.04)],
+    ids=["fp32", "bf16", "bf16 as on a GPU"],
+)
+def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypatch, dtype, packed, limit):
+    """The first prompt ends one token past a slab's edge."""
+    if not packed:
+        monkeypatch.setattr(projection, "_onednn_takes", lambda weight: False)
+    overlays = [build_overlay(narrow, tmp_path / str(n), seed=n) for n in range(1, MAX_OVERLAYS + 1)]
+    turns = random.Random(0).sample(list(enumerate([narrow / "adapter", *overlays])), 1 + MAX_OVERLAYS)
+    reference, prompts, expected = Reference(narrow, narrow / "adapter"), [], []
+    for adapter, folder in turns:
+        ids = random_ids(20 if prompts else SLAB + 1, adapter)
+        prompts.append(tagged(ids, adapter))
+        reference.load_adapter(folder)
+        expected += reference.hidden_states(torch.tensor(ids))
+    hidden = load_backbone(narrow, dtype, overlays=overlays)(*step(prompts, len(expected) + 40), PlainCore)
+    assert worst_error(hidden[: len(expected)], torch.stack(expected)) < limit
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_overlay_that_overflows_changes_no_other(package, overlays, dtype):
+    backbone = load_backbone(package, dtype, overlays=overlays.values())
+    inputs = step([tagged(random_ids(30), adapter) for adapter in range(4)])
+    before = backbone(*inputs, PlainCore).unflatten(0, (4, 30))
+    backbone.scale_adapters([2], torch.inf)
+    after = backbone(*inputs, PlainCore).unflatten(0, (4, 30))
+    assert after[2].isnan().all() and torch.equal(after[[0, 1, 3]], before[[0, 1, 3]])
+
+
+class Engine(GraphedBackbone):
+    async def scale_adapters(self, adapters, factor):
+        self.backbone.scale_adapters(adapters, factor)
+
+
+@pytest.fixture
+def start(narrow, tmp_path, monkeypatch):
+    """Gives the fast core in graphs, as it is after any fault has been put in."""
+    monkeypatch.setattr(fast, "_compiled", lambda method: method)
+    monkeypatch.setattr(projection, "_onednn_takes", lambda weight: False)
+    emulate_graphs(monkeypatch.setattr)
+    kernels.quick_delta_rule(monkeypatch.setattr)
+    overlays = build_overlays(narrow, tmp_path)
+    described = load_model(ModelSettings(model_dir=narrow, overlay=overlays))
+
+    def start(alike=False):
+        readout = load_file(narrow / "checkpoint/readout.safetensors")["weight"]
+        backbone = load_backbone(
+            narrow, torch.bfloat16, overlays=[narrow / "adapter"] * 3 if alike else overlays.values()
+        )
+        return Engine(backbone, readout, BUCKETS, 1400), Samples(prompter_for(described)), described
+
+    return start
+
+
+def test_the_self_check_passes_and_leaves_the_weights_as_they_were(start):
+    engine, samples, described = start()
+    before = [each.clone() for each in engine.backbone.parameters()]
+    asyncio.run(self_check(engine, samples, described, 800, 0))
+    assert all(map(torch.equal, before, engine.backbone.parameters()))
+
+
+def choosing(change):
+    """A fault in which adapter each token gets."""
+
+    def with_other_adapters(tagged_ids):
+        ids, adapters = untagged(tagged_ids)
+        return ids, change(adapters)
+
+    return lambda patch: patch(model, "untagged", with_other_adapters)
+
+
+def frozen_at_capture(adapters):
+    """As if the choice were made on the host."""
+    return adapters * 0 if Graph.capturing else adapters
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (choosing(frozen_at_capture), "'adapter' failed at 1.. tokens of support"),
+        (choosing(lambda each: torch.where(each == 2, 3, each)), "'adapter' failed at 1.. tokens of legal"),
+        (choosing(lambda each: each * (len(each) <= BUCKETS[-1])), "'adapter' failed at [78].. tokens of acme/sales"),
+        (choosing(lambda each: None), "'overlays' failed at 1.. tokens of fev-4b"),
+        (choosing(lambda each: each[:1].expand(len(each))), "'batch' failed at 1.. tokens"),
+    ],
+    ids=["frozen", "one takes another's", "lost in long steps", "all at once", "a neighbour's"],
+)
+def test_the_self_check_catches_a_wrong_choice(start, monkeypatch, fault, message):
+    """Even among overlays that equal the released adapter, where the fault changes no answer yet."""
+    fault(monkeypatch.setattr)
+    with pytest.raises(StartupError, match=message):
+        asyncio.run(self_check(*start(alike=True), 800, 0))
+
+
+def test_the_proof_mixes_adapters_in_its_steps(start, monkeypatch):
+    def prove():
+        engine, samples, _ = start()
+        subject, other = (with_whole_readout(make(512)) for make in (samples.subject, samples.neighbour))
+        return asyncio.run(Proof(engine, replace(subject, adapter=3), other, BUCKETS, 1400).run())
+
+    assert prove() < CORES_MAY_DIFFER / 3
+    choosing(lambda each: each[:1].expand(len(each)))(monkeypatch.setattr)
+    with pytest.raises(FastPathFailed, match="in the check 'neighbour'"):
+        prove()
