@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.files import json_file, reading
+
+Stored = TypeVar("Stored")
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -20,14 +22,9 @@ _VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bi
 _WRAPPING = re.compile(r"^(base_model\.|model\.|language_model\.)+|\.default(?=\.weight$)")
 
 
-def read_tensors(path: Path) -> dict[str, NDArray[np.float32]]:
-    """Tensors under their bare names, such as `layers.0.mlp.up_proj.lora_A.weight`."""
-    with reading(path):
-        stored = load_file(path)
-    tensors = {_WRAPPING.sub("", name): tensor for name, tensor in stored.items()}
-    if len(tensors) != len(stored):
-        raise _unusable(path, "holds a tensor under two names")
-    return tensors
+def under_bare_names(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Such as `layers.0.mlp.up_proj.lora_A.weight`."""
+    return {_WRAPPING.sub("", name): each for name, each in stored.items()}
 
 
 def check_adapter(folder: Path, base_shapes: Mapping[str, list[int]]) -> float:
@@ -46,7 +43,11 @@ def check_adapter(folder: Path, base_shapes: Mapping[str, list[int]]) -> float:
             expected[f"{module}.lora_B.weight"] = (shape[0], rank)
 
     path = folder / WEIGHTS
-    tensors = read_tensors(path)
+    with reading(path):
+        stored = load_file(path)
+    tensors = under_bare_names(stored)
+    if len(tensors) != len(stored):
+        raise _unusable(path, "holds a tensor under two names")
     for name, tensor in tensors.items():
         if name not in expected:
             raise _unusable(path, f"holds {name}, which matches no adapted layer of the checkpoint")

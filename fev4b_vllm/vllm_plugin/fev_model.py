@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -17,7 +16,7 @@ from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.weights import Weights, text_tensors
-from fev4b_vllm.model.adapter import read_tensors
+from fev4b_vllm.model.adapter import under_bare_names
 from fev4b_vllm.vllm_plugin.marks import mark_each_layer, marking_plain_core
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
 
@@ -49,10 +48,7 @@ class Fev4BForDecision(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         logger.info("Loading the weights")
-        adapters = [
-            {name: torch.from_numpy(array) for name, array in read_tensors(Path(path)).items()}
-            for path in self._ours["adapters"]
-        ]
+        adapters = [under_bare_names(load_file(path)) for path in self._ours["adapters"]]  # mapped, not read
         group = get_tp_group()
         share = Weights(
             text_tensors(weights),

@@ -94,8 +94,8 @@ class Decision:
         """One rank's backbone on meta tensors, which also finds a missing tensor before anything is loaded."""
         shapes = text_tensors(files.weight_shapes(self._model.weights_dir).items())
         tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        stored = adapter.read_tensors(self._model.adapter.path) if self._model.adapter else {}
-        factors = {name: torch.empty(each.shape, device="meta") for name, each in stored.items()}
+        stored = files.tensor_shapes(self._model.adapter.path) if self._model.adapter else {}
+        factors = {name: torch.empty(shape, device="meta") for name, shape in adapter.under_bare_names(stored).items()}
         adapters = [factors] * len(self._model.variants)
         weights = Weights(tensors, adapters, 1.0, torch.device("meta"), getattr(torch, self.dtype), ranks=self._ranks)
         try:

@@ -1,5 +1,6 @@
 """Proves on the user's own hardware that the faults which give plausible wrong answers are absent."""
 
+import logging
 import math
 import statistics
 from collections.abc import AsyncIterator, Sequence
@@ -12,6 +13,8 @@ from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.interface import Logits, Prompt
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.description import Model
+
+logger = logging.getLogger(__name__)
 
 # Two checks need a change to show. Both keep the batch's shape, so with their fault the logits stay as in a repeat.
 MIN_LOGIT_CHANGE = 0.01
@@ -31,7 +34,9 @@ class CheckedEngine(Protocol):
 
 async def self_check(engine: CheckedEngine, samples: Samples, model: Model, long_tokens: int, replica: int) -> None:
     """A short prompt on every adapter, and a long one on the first and the last."""
-    for adapter in range(len(model.variants)):
+    for adapter, variant in enumerate(model.variants):
+        if adapter:
+            logger.info("Running the self-check of %s", variant.name)
         await _Trial(engine, samples, model, replica, replace(samples.subject(), adapter=adapter)).run()
     for adapter in sorted({0, len(model.overlays)}):
         await _Trial(engine, samples, model, replica, replace(samples.subject(long_tokens), adapter=adapter)).run()

@@ -2,16 +2,13 @@
 
 import { byId, element } from "./dom.js";
 
-let isOffered = false;
-
 export function offerModels(names) {
   const chosen = chosenModel();
   // A choice outlives its model, after a restart. The server then refuses it, where another model would answer unseen.
   const options = [...new Set(chosen === null ? names : [...names, chosen])];
   byId("model").replaceChildren(...options.map((name) => element("option", { value: name }, name)));
   byId("model").value = chosen ?? names[0];
-  isOffered = options.length > 1;
-  byId("model-choice").hidden = !isOffered;
+  byId("model").hidden = options.length < 2;
 }
 
-export const chosenModel = () => (isOffered ? byId("model").value : null);
+export const chosenModel = () => (byId("model").hidden ? null : byId("model").value);
