@@ -35,7 +35,9 @@ def load_model(settings: ModelSettings, vet: Vet = lambda model: None) -> Model:
     overlays = {name: _absolute(folder) for name, folder in settings.overlay}
     for each in filter(None, [adaptation, *overlays.values()]):
         overlay.require_files(each)  # a mistyped folder shows before gigabytes are downloaded or hashed
-    package_flag = "--adaptation-dir" if adaptation else "--overlay" if overlays else None
+    package_flag = "--overlay" if overlays else None
+    if adaptation:
+        package_flag = "--adaptation-dir"
     if settings.model:
         logger.info("Downloading %s, unless it is cached", settings.model)
         small_files = _download(settings.model, settings.revision, leave_out="*.safetensors")
