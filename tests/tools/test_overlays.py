@@ -2,10 +2,13 @@
 
 import itertools
 import json
+import random
 
 import pytest
 
 from tests.support.overlays import overlay_flags
+from tests.support.package import build_overlay, edit_json
+from tests.support.parity import probabilities
 from tests.support.server import noul_request
 from tests.support.tools import ASK, EXAMPLES, QUESTIONS, read_jsonl, tool, write_csv, write_jsonl
 
@@ -100,6 +103,23 @@ def test_two_names_on_one_server(server, rows, capsys):
     assert [name.split()[0] for name in found["models"].values()] == ["support", "fev-4b"]
     nouls = ([each["answers"]["q"]["noul"] for each in answers(server, model=name)] for name in ("support", "fev-4b"))
     assert found["difference"]["max"] == pytest.approx(max(abs(a - b) for a, b in zip(*nouls, strict=True)))
+
+
+def test_the_fitted_temperature_does_in_an_overlays_file_what_the_report_says(start_fake, package, tmp_path, capsys):
+    """The labels are drawn from a less sure model."""
+    overlay = build_overlay(package, tmp_path / "run", temperature=0.5)
+    first, chance = start_fake(f"--overlay=team={overlay}"), random.Random(0)
+    rows = [noul_request(f"{'a' * (n % 20)} {n}") | {"model": "team"} for n in range(300)]
+    for row, response in zip(rows, first.decide_at_once(rows), strict=True):
+        row["labels"] = {"q": chance.choices([False, True], [p ** (1 / 6) for p in probabilities(response)[0]])[0]}
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    fit = report(capsys, "eval", path, "--url", first.url)["calibration"]
+    assert tool("eval", path, "--url", first.url) == 0
+    assert f"multiply the temperature in its adaptation.json by {fit['temperature']}" in capsys.readouterr().out
+
+    edit_json(overlay / "adaptation.json", temperature=0.5 * fit["temperature"])
+    applied = report(capsys, "eval", path, "--url", start_fake(f"--overlay=team={overlay}").url)["calibration"]
+    assert applied["before"] == pytest.approx(fit["after"], rel=1e-3)
 
 
 @pytest.mark.parametrize("flags", [(), ("--model", "fev-4b"), ("--model", "jev-latest")], ids=str)
