@@ -127,6 +127,9 @@ class EngineSettings(Settings):
     execution: Literal["reference", "compiled"] | None = Field(
         None, description="the reference server's flag: reference is --enforce-eager, and compiled is our default"
     )
+    fast_path_timeout: float = Field(
+        600, gt=0, description="seconds that a start on the fast core may make no progress, before it falls back"
+    )
     quantization: Literal["fp8"] | None = Field(None, description="for chat models only; lossy: changes probabilities")
     distributed_executor_backend: Literal["mp", "ray"] | None = Field(None, description="ray spans several hosts")
 

@@ -75,6 +75,19 @@ def test_a_stall_in_the_middle_of_a_prompt_is_caught_though_callers_come_and_go(
     assert server.process.wait(10) == 3
 
 
+def test_a_fast_path_that_hangs_at_the_start_falls_back(start_fake):
+    server = start_fake("--fast-path-timeout", 1, env={"FAKE_FAST_START": "hung"})
+    assert "The fast path failed: it made no progress for 1 s (--fast-path-timeout)." in server.log
+    assert server.metric("fev_fast_path_failed") == 1
+    assert len(server.children) == 1 and server.decide(noul_request())["answers"]
+
+
+def test_a_slow_start_of_the_fast_path_is_waited_for(start_fake):
+    """It takes 5 s, and shows progress all the while."""
+    server = start_fake("--fast-path-timeout", 2, env={"FAKE_FAST_START": "slow"})
+    assert "Ready at" in server.log and "fast path failed" not in server.log
+
+
 def test_an_idle_engine_that_hangs_is_caught(start_fake):
     server = start_fake("--stall-timeout", 0.3)
     server.children[0].suspend()

@@ -151,7 +151,7 @@ def _proof(engine: GraphedBackbone, sizes: Sizes, last_adapter: int) -> bool:
     subject, other = (_random_prompt(sizes.step_tokens, seed, options=255) for seed in (0, 1))
     subject = replace(subject, adapter=last_adapter)
     try:
-        largest = asyncio.run(Proof(engine, subject, other, BUCKETS, sizes.step_tokens).run())
+        largest = asyncio.run(Proof(engine, subject, other, BUCKETS, sizes.step_tokens).run()).difference
     except FastPathFailed as failure:
         print(f"The server would fall back to the plain core: {failure}\n", flush=True)
         return False

@@ -12,26 +12,27 @@ SHORTEST_PROMPT = 48  # the template alone is longer
 
 def most_prompts(tokens: int) -> int:
     """How many prompts a step has room for. Each slot costs kernel time even when empty, so they are few."""
-    return tokens // SHORTEST_PROMPT + 1  # the one is the watchdog's, which is shorter
+    return tokens // SHORTEST_PROMPT + 1  # +1 for the watchdog's heartbeat, which is shorter than SHORTEST_PROMPT
 
 
 def sequence_starts(positions: Tensor, padding: Tensor) -> Tensor:
     """True at the first token of each prompt, and of the padding, which is one more sequence.
 
-    The padding's positions are left over from earlier steps. Trusted, they would join it to the last prompt.
+    The padding's positions can't be trusted: they may be zeros, or left over from earlier steps.
     """
     follows_padding = torch.cat([padding.new_zeros(1), padding[:-1]])
     return torch.where(padding, ~follows_padding, positions == 0)
 
 
-def host_boundaries(positions: Tensor, padding: Tensor) -> list[int]:
-    """This waits for the device."""
-    return [*sequence_starts(positions, padding).nonzero().flatten().tolist(), len(positions)]
-
-
 def device_boundaries(positions: Tensor, padding: Tensor) -> Tensor:
     """In a shape that depends on the token count alone: unused slots are empty sequences at the end."""
     slots = most_prompts(len(positions)) + 1
-    # vLLM's dummy runs have more starts than that. The pooler refuses a real step that has.
+    # A dummy step of vLLM's can have every token at position 0, and each sequence costs memory and launches. So the
+    # last slot takes all that is left over. The pooler refuses a real step that would need this.
     sequence = (sequence_starts(positions, padding).cumsum(0) - 1).clamp(0, slots - 1)
     return torch.searchsorted(sequence, torch.arange(slots + 1, device=sequence.device), out_int32=True)
+
+
+def host_boundaries(positions: Tensor, padding: Tensor) -> list[int]:
+    """The same sequences, without the empty ones. This waits for the device."""
+    return sorted(set(device_boundaries(positions, padding).tolist()))

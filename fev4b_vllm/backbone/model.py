@@ -67,7 +67,8 @@ class Backbone(nn.Module):
 
     def run_alone(self, token_ids: list[int], core_type: type[Core]) -> Tensor:
         """One prompt, with no neighbour and no padding."""
-        ids = torch.tensor(token_ids, device=self.embeddings.device)
+        # In vLLM's dtype for ids. Another one would make the fast core compile its functions again.
+        ids = torch.tensor(token_ids, dtype=torch.int32, device=self.embeddings.device)
         positions = torch.arange(len(ids), device=ids.device)
         return self.forward(ids, positions, torch.zeros_like(ids, dtype=torch.bool), core_type)
 

@@ -17,11 +17,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fev4b_vllm import progress
 from fev4b_vllm.engine.environment import engine_environment, private_folder
 from fev4b_vllm.engine.interface import EngineInfo, Logits, Prompt
-from fev4b_vllm.engine.messages import Cancel, Channel, Score, Start
+from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, Start, TryingFastPath
 from fev4b_vllm.errors import FastPathFailed, InferenceError, StartupError
 from fev4b_vllm.logs import output_for_child
 from fev4b_vllm.model.description import Model
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _HOST = "fev4b_vllm.engine.child.host"
 _EXIT_SECONDS = 4
+_LOOKS_PER_TIMEOUT = 30
 
 
 class EngineProcess:
@@ -42,7 +44,7 @@ class EngineProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._listener: asyncio.Task[None] | None = None
-        self._calls: dict[int, asyncio.Future[list[Logits] | None]] = {}
+        self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._call_ids = itertools.count()
         self._dead = asyncio.Event()
 
@@ -57,22 +59,12 @@ class EngineProcess:
             return replace(info, fast_path_failure=str(failure))
 
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
-        if self._channel is None or self._dead.is_set():
-            raise InferenceError("The engine has stopped.")
-        call = next(self._call_ids)
-        reply: asyncio.Future[list[Logits] | None] = asyncio.get_running_loop().create_future()
-        self._calls[call] = reply
-        self._channel.send(Score(call, prompts, replica))
-        try:
-            logits = await reply
-        except asyncio.CancelledError:
-            self._channel.send(Cancel(call))
-            raise
-        finally:
-            del self._calls[call]
-        if logits is None:
-            raise InferenceError("The engine failed on this request.")
+        logits: list[Logits] = await self._ask(Score(next(self._call_ids), prompts, replica))
         return logits
+
+    async def peak_gpu_bytes(self) -> int | None:
+        peak: int | None = await self._ask(PeakGpuBytes(next(self._call_ids)))
+        return peak
 
     def last_mark(self, replica: int) -> int:
         return progress.last_mark(self._folder, replica) if self._folder else 0
@@ -87,6 +79,22 @@ class EngineProcess:
         finally:
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _ask(self, message: Score | PeakGpuBytes) -> Any:
+        if self._channel is None or self._dead.is_set():
+            raise InferenceError("The engine has stopped.")
+        self._calls[message.call] = asyncio.get_running_loop().create_future()
+        self._channel.send(message)
+        try:
+            reply = await self._calls[message.call]
+        except asyncio.CancelledError:
+            self._channel.send(Cancel(message.call))
+            raise
+        finally:
+            del self._calls[message.call]
+        if reply.failed:
+            raise InferenceError("The engine failed on this request.")
+        return reply.result
 
     async def _start_child(self, settings: EngineSettings, folder: Path) -> EngineInfo:
         ours, theirs = socket.socketpair()
@@ -103,10 +111,28 @@ class EngineProcess:
         self._channel = Channel(*await asyncio.open_connection(sock=ours))
         self._channel.send(Start(self._model, settings))
         reply = await self._channel.receive()
+        if isinstance(reply, TryingFastPath):
+            reply = await self._receive_unless_hung(self._channel, settings)
         if not isinstance(reply, EngineInfo):
             raise reply or StartupError("The engine process ended while it started. Is the machine out of memory?")
         self._listener = asyncio.create_task(self._listen(self._channel))
         return reply
+
+    async def _receive_unless_hung(self, channel: Channel, settings: EngineSettings) -> Any:
+        """A start may take any time, as long as some replica keeps loading tensors or finishing layers."""
+        timeout = settings.fast_path_timeout
+        message = asyncio.create_task(channel.receive())
+        marks, quiet_looks = None, 0  # not the clock: a pause of this process says nothing about the engine
+        try:
+            while quiet_looks < _LOOKS_PER_TIMEOUT:
+                await asyncio.wait([message], timeout=timeout / _LOOKS_PER_TIMEOUT)
+                if message.done():
+                    return message.result()
+                earlier, marks = marks, [self.last_mark(replica) for replica in range(settings.data_parallel_size)]
+                quiet_looks = quiet_looks + 1 if marks == earlier else 0
+        finally:
+            message.cancel()
+        raise FastPathFailed(f"it made no progress for {timeout:g} s (--fast-path-timeout).")
 
     async def _end_child(self) -> None:
         process, self._process = self._process, None
@@ -126,13 +152,13 @@ class EngineProcess:
             process.communicate()
 
     async def _listen(self, channel: Channel) -> None:
-        while scored := await channel.receive():
-            if (reply := self._calls.get(scored.call)) and not reply.done():
-                reply.set_result(scored.logits)
+        while reply := await channel.receive():
+            if (waiting := self._calls.get(reply.call)) and not waiting.done():
+                waiting.set_result(reply)
         self._fail_calls()
 
     def _fail_calls(self) -> None:
         self._dead.set()
-        for reply in self._calls.values():
-            if not reply.done():
-                reply.set_result(None)
+        for call, waiting in self._calls.items():
+            if not waiting.done():
+                waiting.set_result(Reply(call, failed=True))

@@ -16,6 +16,15 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Parity:
+    """How the fast core compared with the plain one at the start. All are shares of the spread of the logits."""
+
+    difference: float  # the largest between the two cores
+    limit: float  # for that difference
+    noise: float  # the largest between two identical runs of the fast core
+
+
+@dataclass(frozen=True)
 class EngineInfo:
     device: str
     tokens_per_second: float  # of all replicas together, measured at warm-up
@@ -24,16 +33,18 @@ class EngineInfo:
     marks_per_step: int = 1  # how often a long step shows progress, its end included
     numerics: str = "float32"  # the dtype, and any quantization
     fast_path_failure: str | None = None  # why the plain core serves on a GPU that should run the fast one
+    parity: Parity | None = None  # None unless the fast core serves
 
 
 class Scorer(Protocol):
-    """An engine, as its own process sees it."""
-
     async def start(self) -> EngineInfo:
         """Load, check and warm up."""
 
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
         """Run each prompt once. Cancelling drops those that haven't started."""
+
+    async def peak_gpu_bytes(self) -> int | None:
+        """The most memory that tensors have held on one card of the first replica. None on a CPU."""
 
     async def wait_dead(self) -> None:
         """Return when the engine has died."""
@@ -41,6 +52,14 @@ class Scorer(Protocol):
     async def close(self) -> None: ...
 
 
+class HostedEngine(Scorer, Protocol):
+    """An engine, as its own process sees it."""
+
+    tries_fast_path: bool
+
+
 class Engine(Scorer, Protocol):
+    """An engine, as the front end sees it."""
+
     def last_mark(self, replica: int) -> int:
         """A number that changes while that replica works through a step."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fev4b_vllm.engine.interface import Logits, Prompt
+from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.settings import EngineSettings
 
@@ -21,10 +21,20 @@ class Start:
 
 
 @dataclass(frozen=True)
+class TryingFastPath:
+    """Comes before that answer. From here on, a start that hangs has the plain core to fall back to."""
+
+
+@dataclass(frozen=True)
 class Score:
     call: int
     prompts: Sequence[Prompt]
     replica: int | None
+
+
+@dataclass(frozen=True)
+class PeakGpuBytes:
+    call: int
 
 
 @dataclass(frozen=True)
@@ -33,9 +43,10 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Scored:
+class Reply:
     call: int
-    logits: list[Logits] | None  # None if the engine failed
+    result: Any = None
+    failed: bool = False
 
 
 class Channel:

@@ -15,12 +15,18 @@ from fev4b_vllm.backbone.core import Core
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.tags import untagged
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from fev4b_vllm.model.adapter import under_bare_names
-from fev4b_vllm.vllm_plugin.marks import mark_each_layer, marking_plain_core
+from fev4b_vllm.vllm_plugin.marks import mark_each_layer, marking_plain_core, marking_tensors
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
 
 logger = logging.getLogger(__name__)
+
+_TUNING_TOKENS = 1000  # between short prompts and long ones, and within the smallest step that a user can set
+
+# On Hopper and Blackwell, fla advises a newer Triton than vLLM allows. Its other warnings stay.
+logging.getLogger("fla.utils.env").addFilter(lambda record: "consider upgrading Triton" not in record.getMessage())
 
 
 def core_type(fast: bool) -> type[Core]:
@@ -44,6 +50,7 @@ class Fev4BForDecision(nn.Module):
         self._dtype = vllm_config.model_config.dtype
         self._device = torch.empty(0).device  # vLLM makes this worker's device the default while it builds a model
         self._core_type = core_type(fast=True) if self._ours["fast_core"] else marking_plain_core(vllm_config)
+        self._needs_tuning = self._ours["fast_core"]
         self.pooler = SlottedPooler(self.read_out)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -51,7 +58,7 @@ class Fev4BForDecision(nn.Module):
         adapters = [under_bare_names(load_file(path)) for path in self._ours["adapters"]]  # mapped, not read
         group = get_tp_group()
         share = Weights(
-            text_tensors(weights),
+            marking_tensors(text_tensors(weights), self._vllm_config),
             adapters,
             self._ours["lora_scale"],
             self._device,
@@ -62,15 +69,25 @@ class Fev4BForDecision(nn.Module):
         self.backbone = Backbone(Shape(**self._ours["shape"]), share, group.all_reduce)
         mark_each_layer(self.backbone, self._vllm_config)
         self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)
-        if self._ours["fast_core"]:
-            logger.info("Compiling kernels and capturing CUDA graphs")
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         """vLLM asks every model for this."""
-        return self.backbone.embeddings[input_ids]
+        token_ids, _ = untagged(input_ids)
+        return self.backbone.embeddings[token_ids]
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
+        if self._needs_tuning:
+            self._tune()
         return self.backbone(input_ids, positions, get_forward_context().is_padding, self._core_type)
 
     def read_out(self, hidden: Tensor) -> Tensor:
         return hidden.float() @ self._readout.T
+
+    def _tune(self) -> None:
+        """fla tunes each kernel on its first inputs, and keeps that choice on disk for all lengths.
+
+        This can't run in `load_weights`: vLLM changes torch's defaults after that, so all would be compiled twice.
+        """
+        logger.info("Compiling kernels and capturing CUDA graphs")
+        self._needs_tuning = False
+        self.backbone.run_alone([0] * _TUNING_TOKENS, self._core_type)

@@ -1,4 +1,4 @@
-"""Marks progress within a step, so that a slow step isn't taken for a stalled one."""
+"""Marks progress within a step or a load, so that a slow one isn't taken for a stalled one."""
 
 from torch import Tensor, nn
 from vllm.config import VllmConfig
@@ -26,3 +26,15 @@ def marking_plain_core(vllm_config: VllmConfig) -> type[PlainCore]:
             return super().attend_block(queries, keys, values)
 
     return MarkingCore
+
+
+def marking_tensors(tensors: dict[str, Tensor], vllm_config: VllmConfig) -> dict[str, Tensor]:
+    """The files are only mapped, so the disk is read as each tensor is taken."""
+    replica = vllm_config.parallel_config.data_parallel_index
+
+    class MarkingTensors(dict[str, Tensor]):
+        def __getitem__(self, name: str) -> Tensor:
+            mark_progress(replica)
+            return super().__getitem__(name)
+
+    return MarkingTensors(tensors)

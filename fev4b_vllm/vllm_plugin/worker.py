@@ -1,4 +1,4 @@
-"""What the checks at start-up can ask of a vLLM worker."""
+"""What the checks at start-up, and the `check` command, can ask of a vLLM worker."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,3 +26,7 @@ class Checks:
             hidden = model.backbone.run_alone(token_ids, core_type(fast))
             logits: list[list[float]] = model.read_out(hidden[positions]).tolist()
         return logits
+
+    def peak_gpu_bytes(self) -> int:
+        """The most that torch's allocator has held. CUDA's own context and kernels come on top."""
+        return int(torch.cuda.max_memory_reserved())

@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 from triton.runtime.autotuner import Autotuner
@@ -18,16 +20,16 @@ from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.tags import tagged
-from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
+from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, REPEATS_MAY_DIFFER, Proof, difference
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
-from tests.support.backbone import load_backbone, meta_backbone, step
+from tests.support.backbone import empty_backbone, load_backbone, step
 from tests.support.card import kernels
 from tests.support.card.graphs import Graph, as_launch, emulate_graphs
-from tests.support.footprint import measured_step_bytes
+from tests.support.card.hollow import Hollow, hollow_kernels
 from tests.support.package import FULL_WIDTH, NARROW, WIDTH_27B, build_package, text_config
 
 BUCKETS = [32, 96, 160, 256]
@@ -68,9 +70,9 @@ def launches(backbone, inputs):
 @pytest.mark.parametrize(("width", "ranks"), [(FULL_WIDTH, 1), (WIDTH_27B, 2)], ids=["fev", "27b"])
 def test_it_never_waits_for_the_device(unfused, grids_only, width, ranks):
     """A meta tensor has no values, so whatever would read one on the host raises."""
-    backbone, inputs = meta_backbone(width, 4, ranks=ranks), step([[1] * 100], 128, "meta")
+    backbone, inputs = empty_backbone(width, 4, ranks=ranks), step([[1] * 100], 128, "meta")
     assert backbone(*inputs, FastCore).shape == (128, width["hidden_size"])
-    with pytest.raises(NotImplementedError, match="nonzero"):
+    with pytest.raises(NotImplementedError, match="meta tensor"):
         backbone(*inputs, PlainCore)
 
 
@@ -85,7 +87,9 @@ def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, 
 
 def test_one_adapter_pays_nothing_for_the_choice(unfused, grids_only):
     inputs = step([[1] * 100], 128, "meta")
-    one, two = (Counter(name for name, _ in launches(meta_backbone(FULL_WIDTH, 4, overlays=n), inputs)) for n in (0, 1))
+    one, two = (
+        Counter(name for name, _ in launches(empty_backbone(FULL_WIDTH, 4, overlays=n), inputs)) for n in (0, 1)
+    )
     adapted_projections = 4 * 2 + 2
     assert (two - one)["where"] == (two - one)["eq"] == adapted_projections
     assert not one - two and not one["bitwise_and"] and two["bitwise_and"]
@@ -102,11 +106,22 @@ def test_one_adapter_pays_nothing_for_the_choice(unfused, grids_only):
         (PlainCore, torch.float32, FULL_WIDTH, 1, MAX_OVERLAYS),
     ],
 )
-def test_the_memory_estimate_is_a_close_upper_bound(core, dtype, width, ranks, overlays):
-    backbone, shape = meta_backbone(width, 4, dtype, ranks, overlays), Shape.of(text_config(width, 4))
-    for tokens in (layout.BUCKETS[-1], 16384):
-        measured = measured_step_bytes(backbone, tokens, core)
-        assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore) <= 1.4 * measured
+def test_the_memory_estimate_is_a_close_upper_bound(unfused, monkeypatch, core, dtype, width, ranks, overlays):
+    """For one prompt, and for as many as a step has slots."""
+    shape = Shape.of(text_config(width, 4))
+    with Hollow() as card, torch.inference_mode():
+        hollow_kernels(card, monkeypatch.setattr)
+        backbone = empty_backbone(width, 4, dtype, ranks, overlays, device="cpu")
+        for tokens in (layout.BUCKETS[-1], 16384):
+            measured = 0
+            for prompts in ([[0] * tokens], [[0] * layout.SHORTEST_PROMPT] * (tokens // layout.SHORTEST_PROMPT)):
+                inputs, before = step(prompts, tokens), card.live_bytes
+                card.reset_peak()
+                backbone(*inputs, core)
+                measured = max(measured, card.peak_bytes - before)
+            # The plain core's estimate also has room for a card on which torch has no fused attention.
+            slack = 1.4 if core is FastCore else 1.8
+            assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore) <= slack * measured
 
 
 @pytest.mark.parametrize("lengths", [[1], [3000, 60, 1100]], ids=["vllm's shortest dummy run", "above every bucket"])
@@ -136,17 +151,30 @@ def prove(narrow, unfused, monkeypatch):
         engine = GraphedBackbone(load_backbone(narrow, torch.bfloat16), readout, buckets, 1024)
         subject, other = (with_whole_readout(make(longest)) for make in (samples.subject, samples.neighbour))
         Graph.replayed.clear()
-        difference = asyncio.run(Proof(engine, subject, other, buckets, 1024).run())
-        return difference, {size for size, (graph, _) in engine.graphs.items() if graph in Graph.replayed}
+        parity = asyncio.run(Proof(engine, subject, other, buckets, 1024).run())
+        return parity, {size for size, (graph, _) in engine.graphs.items() if graph in Graph.replayed}
 
     return prove
 
 
 @pytest.mark.parametrize("buckets", [BUCKETS, [64, 96, 128, 160, 960, 1024]])
 def test_a_right_core_passes_in_every_bucket(prove, buckets):
-    difference, replayed = prove(buckets=buckets)
-    assert 0 < difference < CORES_MAY_DIFFER / 3
+    parity, replayed = prove(buckets=buckets)
+    assert 0 < parity.difference < CORES_MAY_DIFFER / 3 and parity.noise == 0
     assert replayed == set(buckets) - {32}  # only the watchdog's prompt is that short
+
+
+def test_a_difference_between_identical_runs_is_reported(prove, monkeypatch):
+    torch.manual_seed(0)
+    change_attention(monkeypatch, lambda output, *_: output * (1 + 0.01 * torch.randn_like(output)))
+    assert prove()[0].noise > REPEATS_MAY_DIFFER
+
+
+@given(st.integers(0, 2**32), st.floats(-50, 50), st.floats(0, 1))
+def test_only_what_changes_probabilities_counts_as_a_difference(seed, shift, share):
+    logits = torch.randn(3, 255, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    shifted = logits * (1 + share) + shift * torch.tensor([[1], [-1], [0.5]])
+    assert difference(logits.tolist(), shifted.tolist()) == pytest.approx(share, abs=1e-9)
 
 
 def change_attention(monkeypatch, change):

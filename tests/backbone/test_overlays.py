@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from benchmarks.gpu.graphed import GraphedBackbone
 from fev4b_vllm.backbone import fast, model, projection
+from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
 from fev4b_vllm.backbone.plain import SLAB, PlainCore
 from fev4b_vllm.backbone.tags import tagged, untagged
 from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
@@ -56,7 +57,7 @@ def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypa
     turns = random.Random(0).sample(list(enumerate([narrow / "adapter", *overlays])), 1 + MAX_OVERLAYS)
     reference, prompts, expected = Reference(narrow, narrow / "adapter"), [], []
     for adapter, folder in turns:
-        ids = random_ids(20 if prompts else SLAB + 1, adapter)
+        ids = random_ids(SHORTEST_PROMPT if prompts else SLAB + 1, adapter)
         prompts.append(tagged(ids, adapter))
         reference.load_adapter(folder)
         expected += reference.hidden_states(torch.tensor(ids))
@@ -67,10 +68,10 @@ def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypa
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_overlay_that_overflows_changes_no_other(package, overlays, dtype):
     backbone = load_backbone(package, dtype, overlays=overlays.values())
-    inputs = step([tagged(random_ids(30), adapter) for adapter in range(4)])
-    before = backbone(*inputs, PlainCore).unflatten(0, (4, 30))
+    inputs = step([tagged(random_ids(50), adapter) for adapter in range(4)])
+    before = backbone(*inputs, PlainCore).unflatten(0, (4, 50))
     backbone.scale_adapters([2], torch.inf)
-    after = backbone(*inputs, PlainCore).unflatten(0, (4, 30))
+    after = backbone(*inputs, PlainCore).unflatten(0, (4, 50))
     assert after[2].isnan().all() and torch.equal(after[[0, 1, 3]], before[[0, 1, 3]])
 
 
@@ -145,7 +146,7 @@ def test_the_proof_mixes_adapters_in_its_steps(start, monkeypatch):
         subject, other = (with_whole_readout(make(512)) for make in (samples.subject, samples.neighbour))
         return asyncio.run(Proof(engine, replace(subject, adapter=3), other, BUCKETS, 1400).run())
 
-    assert prove() < CORES_MAY_DIFFER / 3
+    assert prove().difference < CORES_MAY_DIFFER / 3
     choosing(lambda each: each[:1].expand(len(each)))(monkeypatch.setattr)
     with pytest.raises(FastPathFailed, match="in the check 'neighbour'"):
         prove()

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fev4b_vllm.backbone import projection
-from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, device_boundaries, most_prompts
+from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, device_boundaries, host_boundaries, most_prompts
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import SLAB, PlainCore
 from fev4b_vllm.backbone.weights import Weights, WeightsError
@@ -72,7 +72,7 @@ def test_tensor_parallel_ranks_with_the_heads_of_the_27b(tmp_path, ranks):
 
 
 @settings(max_examples=25)
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.sampled_from([1e-3, 1.0, 100.0]))
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=2), st.sampled_from([1e-3, 1.0, 100.0]))
 def test_the_delta_rule_equals_its_recurrence(lengths, decay_rate):
     tokens, generator = sum(lengths), torch.Generator().manual_seed(0)
     query, key = torch.nn.functional.normalize(torch.randn(2, tokens, 2, 8, generator=generator), dim=-1)
@@ -94,22 +94,30 @@ def test_boundaries_ignore_what_the_padding_holds(lengths, heartbeat, stale):
     lengths = lengths + [4] * (heartbeat or not lengths)
     assert len(lengths) <= most_prompts(sum(lengths))
     positions = torch.tensor([*itertools.chain(*map(range, lengths)), *stale])
-    found = device_boundaries(positions, torch.arange(len(positions)) >= sum(lengths)).tolist()
+    padding = torch.arange(len(positions)) >= sum(lengths)
+    found = device_boundaries(positions, padding).tolist()
     ends = [0, *itertools.accumulate(lengths)]
     assert found == ends + [len(positions)] * (most_prompts(len(positions)) + 2 - len(ends))
+    assert host_boundaries(positions, padding) == ends + [len(positions)] * bool(stale)
 
 
-@pytest.mark.parametrize("padded", [False, True])
-def test_the_boundaries_of_vllms_dummy_runs_cover_every_token(padded):
-    found = device_boundaries(torch.zeros(128, dtype=torch.long), torch.full((128,), padded)).tolist()
-    assert found == sorted(found) and (found[0], found[-1]) == (0, 128)
+@pytest.mark.parametrize(
+    ("tokens", "padded", "sequences"),
+    [(16384, False, 343), (1024, False, 23), (4096, True, 1), (1, True, 1)],
+    ids=["profiling", "the shortest profiling", "a capture", "an idle replica"],
+)
+def test_vllms_dummy_steps_have_no_more_sequences_than_a_real_one_can(tokens, padded, sequences):
+    inputs = torch.zeros(tokens, dtype=torch.long), torch.full((tokens,), padded)
+    for found in (device_boundaries(*inputs).tolist(), host_boundaries(*inputs)):
+        assert found == sorted(found) and (found[0], found[-1]) == (0, tokens)
+        assert len(set(found)) - 1 == sequences
 
 
 def test_a_neighbours_nan_stays_with_it(package):
     backbone = load_backbone(package, torch.float32)
     backbone.embeddings[7] = torch.nan  # also the padding's token
     prompt = list(range(10, 60))
-    hidden = backbone(*step([[7] * 5, prompt, [7] * 5], 70), PlainCore)
+    hidden = backbone(*step([[7] * 5, prompt, [7] * 48], 110), PlainCore)
     assert hidden[0].isnan().all()
     assert worst_error(hidden[5:55], backbone.run_alone(prompt, PlainCore)) < 1e-5
 

@@ -1,21 +1,17 @@
 """The product's CUDA configuration, on vLLM's official wheel and a stand-in card. It needs the `cuda` extra."""
 
-import importlib.util
 import json
 import re
-from importlib import metadata
-from pathlib import Path
 
 import pytest
 
-from tests.support.card.driver import build_driver
+from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm
 from tests.support.overlays import MixedTraffic, build_overlays
 from tests.support.package import TINY, WORDS, build_package
 from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
 from tests.support.reference import Reference
 from tests.support.server import FAKE, PATIENT, Server, noul_request
 
-CUDA_WHEEL = any("cpu" not in each.version for each in metadata.distributions(name="vllm"))
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CUDA_WHEEL, reason="needs the cuda extra")]
 
 LIMIT = 0.02  # BF16, over two layers
@@ -38,8 +34,7 @@ def cases(tiny):
 
 @pytest.fixture(scope="module")
 def start(tiny, tmp_path_factory):
-    libraries = Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.so")
-    driver = build_driver(tmp_path_factory.mktemp("driver"), needed_by=libraries)
+    driver = build_driver_for_vllm(tmp_path_factory.mktemp("driver"))
 
     def start(card, *flags, **env):
         env |= {"ENGINE": "tests.support.card.host", "CARD": json.dumps(card), "LD_LIBRARY_PATH": str(driver)}

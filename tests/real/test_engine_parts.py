@@ -2,12 +2,16 @@
 
 import json
 import logging
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
+from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.engine.child.arguments import engine_arguments
 from fev4b_vllm.engine.child.hardware import Device, choose_gpu
 from fev4b_vllm.engine.child.kinds import kind_of
@@ -16,6 +20,7 @@ from fev4b_vllm.engine.environment import engine_environment
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import EngineSettings, ModelSettings
+from fev4b_vllm.vllm_plugin.fev_model import Fev4BForDecision
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler, SlottedPooler
 from tests.support.backbone import load_backbone
 from tests.support.full_size import full_size_kind
@@ -52,6 +57,12 @@ def test_the_pooler_refuses_more_prompts_than_slots():
     assert len(pooler(torch.zeros(64, 1), metadata([1] * 64, [None] * 64))) == 64  # vLLM's dummy run
     with pytest.raises(RuntimeError, match="more prompts than it has slots"):
         pooler(torch.zeros(56, 1), metadata([48, 4, 4], [reads] * 3))
+
+
+def test_embedding_an_id_ignores_its_adapter(package):
+    shell = SimpleNamespace(backbone=load_backbone(package, torch.float32))
+    found = Fev4BForDecision.embed_input_ids(shell, torch.tensor(tagged([5, 9], adapter=3)))
+    assert torch.equal(found, shell.backbone.embeddings[[5, 9]])
 
 
 def arguments(folder, device=A10, **settings):
@@ -138,6 +149,19 @@ def test_a_12_gb_card_gets_the_length_that_fits(caplog, monkeypatch):
     assert lengths(11.2, max_model_len=fitted.prompt) == fitted
     with pytest.raises(StartupError, match=f"Lower --max-model-len to {fitted.prompt}"):
         lengths(11.2, max_model_len=16384)
+
+
+@given(st.floats(9.8, 13), st.none() | st.integers(512, 40000), st.none() | st.integers(0, 40000))
+def test_following_the_advice_about_memory_is_enough(gib, prompt, more_in_a_step):
+    step = None if more_in_a_step is None else max(1024, (prompt or 16384) + more_in_a_step)
+    flags = {"max_model_len": prompt, "max_num_batched_tokens": step}
+    try:
+        fitted = lengths(gib, **flags)
+    except StartupError as error:
+        names, tokens = re.search(r"Lower (.+) to (\d+)\.", str(error)).groups()
+        flags |= {name.removeprefix("--").replace("-", "_"): int(tokens) for name in names.split(" and ")}
+        fitted = lengths(gib, **flags)
+    assert flags["max_model_len"] in (None, fitted.prompt) and flags["max_num_batched_tokens"] in (None, fitted.step)
 
 
 def test_an_8_gb_card_is_refused_but_two_will_do():

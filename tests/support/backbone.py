@@ -1,4 +1,4 @@
-"""Our backbone without vLLM: from a package, or on meta tensors in any shape."""
+"""Our backbone without vLLM: from a package, or without values in any shape."""
 
 import json
 
@@ -25,15 +25,17 @@ def load_backbone(package, dtype, device="cpu", overlays=()):
     return Backbone(shape, Weights(tensors, adapters, ALPHA / RANK, torch.device(device), dtype))
 
 
-def meta_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0):
+def empty_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0, device="meta"):
     config = text_config(width, layers)
-    tensors = {name: torch.empty(shape, device="meta") for name, shape in tensor_shapes(config).items()}
+    tensors = {
+        name: torch.empty(shape, dtype=torch.bfloat16, device=device) for name, shape in tensor_shapes(config).items()
+    }
     adapter = {}
     for name, tensor in tensors.items():
         if (module := name.removesuffix(".weight")).rpartition(".")[2] in TARGETS:
             adapter[f"{module}.lora_A.weight"] = tensor.new_empty(RANK, tensor.shape[1])
             adapter[f"{module}.lora_B.weight"] = tensor.new_empty(tensor.shape[0], RANK)
-    weights = Weights(tensors, [adapter] * (1 + overlays), 1.0, torch.device("meta"), dtype, ranks=ranks)
+    weights = Weights(tensors, [adapter] * (1 + overlays), 1.0, torch.device(device), dtype, ranks=ranks)
     return Backbone(Shape.of(config), weights)
 
 

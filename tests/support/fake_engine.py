@@ -2,12 +2,13 @@
 
 FAKE_SPEED is the speed of its warm-up and of its work, in tokens a second. With FAKE_CONTROL naming a folder, it logs
 the token count of each call that it starts to `started`, waits while `hold` exists, works at the speed in `speed`, and
-misbehaves as `fault` says.
+misbehaves as `fault` says. With FAKE_FAST_START, it has a fast path, whose start is `slow` or `hung`.
 """
 
 import asyncio
 import math
 import os
+import time
 from pathlib import Path
 
 from fev4b_vllm.engine.child.host import main
@@ -33,8 +34,11 @@ class FakeEngine:
         self.speed = float(os.environ.get("FAKE_SPEED", 0))
         self.control = Path(os.environ["FAKE_CONTROL"]) if "FAKE_CONTROL" in os.environ else None
         self.device = FakeDevice(self.present_speed, lambda: mark_progress(0))
+        self.tries_fast_path = "FAKE_FAST_START" in os.environ and not settings.eager
 
     async def start(self):
+        if self.tries_fast_path:
+            self.start_the_fast_path()
         while not self.present_speed():
             await asyncio.sleep(0.01)
         return EngineInfo("fake", self.speed or 1e6, self.max_prompt_tokens, marks_per_step=LAYERS, numerics=self.dtype)
@@ -50,6 +54,15 @@ class FakeEngine:
             await self.device.run(tokens, begin=lambda: self.log_start(tokens))
             self.misbehave(prompts, scored)
         return scored
+
+    async def peak_gpu_bytes(self):
+        return None
+
+    def start_the_fast_path(self):
+        """It blocks the event loop, as vLLM's start does."""
+        for _ in range(100):
+            mark_progress(0)
+            time.sleep(3600 if os.environ["FAKE_FAST_START"] == "hung" else 0.05)
 
     def present_speed(self):
         if self.control and (self.control / "hold").exists():

@@ -5,13 +5,13 @@ from unittest import mock
 
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.engine.child.kinds import Decision
-from tests.support.backbone import meta_backbone
+from tests.support.backbone import empty_backbone
 from tests.support.package import FULL_WIDTH, text_config
 
 
 @functools.cache
 def _fev(ranks):
-    return meta_backbone(FULL_WIDTH, 32, ranks=ranks)
+    return empty_backbone(FULL_WIDTH, 32, ranks=ranks)
 
 
 def full_size_kind(settings, device):

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import string
 from pathlib import Path
 
@@ -163,7 +164,21 @@ def sha256(path):
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def build_package(root, shape=SMALL, layers=4, tokenizer=None, seed=0, device="cpu"):
+def _save_hollow(tensors, path):
+    """A safetensors file in BF16 whose data is a hole, which takes no room on the disk."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 2 * math.prod(tensor.shape)
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        stream.truncate(stream.tell() + end)
+
+
+def build_package(root, shape=SMALL, layers=4, tokenizer=None, seed=0, device="cpu", hollow=False):
+    """A `hollow` package has zeros for its backbone's weights, and no manifest. It is made in a moment at any size."""
     generator = torch.Generator().manual_seed(seed)
     checkpoint = root / "checkpoint"
     checkpoint.mkdir(parents=True)
@@ -171,11 +186,17 @@ def build_package(root, shape=SMALL, layers=4, tokenizer=None, seed=0, device="c
     shapes = tensor_shapes(config)
 
     drawing = generator if device == "cpu" else torch.Generator(device).manual_seed(seed)  # a GPU draws far faster
-    weights = {f"language_model.{name}": _random_weight(name, size, drawing).cpu() for name, size in shapes.items()}
+    weights = {
+        f"language_model.{name}": torch.empty(size, device="meta")
+        if hollow
+        else _random_weight(name, size, drawing).cpu()
+        for name, size in shapes.items()
+    }
+    save = _save_hollow if hollow else save_file
     weights["visual.patch_embed.proj.bias"] = torch.zeros(8, dtype=torch.bfloat16)
     weight_map = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(weights)}
     for shard in set(weight_map.values()):
-        save_file({name: weights[name] for name in weights if weight_map[name] == shard}, checkpoint / shard)
+        save({name: weights[name] for name in weights if weight_map[name] == shard}, checkpoint / shard)
     write_json(checkpoint / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
     readout = torch.randn(255, shape["hidden_size"], generator=generator) * 2.5 / shape["hidden_size"] ** 0.5
     save_file({"weight": readout.bfloat16()}, checkpoint / "readout.safetensors")
@@ -209,7 +230,8 @@ def build_package(root, shape=SMALL, layers=4, tokenizer=None, seed=0, device="c
     write_json(root / "fev_config.json", {"runtime": {"maxLength": 16384, "nativeTemperature": TEMPERATURE}})
     _write_adapter(root / "adapter", shapes, generator)
     (root / "README.md").write_text("A random model.\n")
-    write_manifest(root)
+    if not hollow:
+        write_manifest(root)
     return root
 
 

@@ -7,12 +7,12 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from fev4b_vllm.engine.interface import Scorer
-from fev4b_vllm.engine.messages import Cancel, Channel, Score, Scored
+from fev4b_vllm.engine.interface import HostedEngine, Scorer
+from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, TryingFastPath
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import log_failure, log_to_stderr
 from fev4b_vllm.model.description import Model
@@ -21,7 +21,7 @@ from fev4b_vllm.settings import EngineSettings
 
 logger = logging.getLogger("fev4b_vllm.engine")  # not __name__, which is __main__ here
 
-EngineFactory = Callable[[Model, EngineSettings], Scorer]
+EngineFactory = Callable[[Model, EngineSettings], HostedEngine]
 
 
 def main(make_engine: EngineFactory) -> None:
@@ -44,6 +44,9 @@ async def _host(make_engine: EngineFactory, connection: socket.socket) -> None:
     try:
         start = await channel.receive()
         engine = make_engine(start.model, start.settings)
+        if engine.tries_fast_path:
+            channel.send(TryingFastPath())
+            await asyncio.sleep(0)  # let the message leave before vLLM's start blocks this loop
         channel.send(await engine.start())
     except Exception as error:
         if not isinstance(error, StartupError):
@@ -62,24 +65,26 @@ async def _host(make_engine: EngineFactory, connection: socket.socket) -> None:
 async def _answer_calls(engine: Scorer, channel: Channel) -> None:
     running: dict[int, asyncio.Task[None]] = {}
 
-    async def score(message: Score) -> None:
+    async def answer(call: int, work: Callable[..., Awaitable[object]], *arguments: object) -> None:
         try:
-            channel.send(Scored(message.call, await engine.score(message.prompts, message.replica)))
+            channel.send(Reply(call, await work(*arguments)))
         except Exception as error:
             log_failure(logger, error)
-            channel.send(Scored(message.call, None))
+            channel.send(Reply(call, failed=True))
         finally:
-            running.pop(message.call, None)
+            running.pop(call, None)
 
     while message := await channel.receive():
         match message:
-            case Score(call):
-                running[call] = asyncio.create_task(score(message))
+            case Score(call, prompts, replica):
+                running[call] = asyncio.create_task(answer(call, engine.score, prompts, replica))
+            case PeakGpuBytes(call):
+                running[call] = asyncio.create_task(answer(call, engine.peak_gpu_bytes))
             case Cancel(call) if call in running:
                 running.pop(call).cancel()
 
 
-def vllm_engine(model: Model, settings: EngineSettings) -> Scorer:
+def vllm_engine(model: Model, settings: EngineSettings) -> HostedEngine:
     logger.info("Importing vLLM and looking at this machine")
     from fev4b_vllm.engine.child.vllm_engine import VllmEngine  # spawned workers import this module again
 

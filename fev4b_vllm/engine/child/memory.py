@@ -47,7 +47,8 @@ def fit_lengths(
         )
     shortage = f"{step} tokens need {needed(step) / GIB:.1f} GiB, and {free}"
     if settings.max_model_len or settings.max_num_batched_tokens:
-        flag = "--max-num-batched-tokens" if settings.max_num_batched_tokens else "--max-model-len"
-        raise StartupError(f"Too little memory: {shortage}. Lower {flag} to {fitting[-1]}.")
+        lengths = {"--max-model-len": prompt, "--max-num-batched-tokens": settings.max_num_batched_tokens or 0}
+        too_long = " and ".join(flag for flag, tokens in lengths.items() if tokens > fitting[-1])
+        raise StartupError(f"Too little memory: {shortage}. Lower {too_long} to {fitting[-1]}.")
     logger.warning("Prompts are limited to %d tokens: %s", fitting[-1], shortage)
     return Lengths(fitting[-1], fitting[-1])

@@ -1,17 +1,18 @@
 """Holds the fast core against the plain one, on the user's GPU and weights, in each way that a step can run."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
-from fev4b_vllm.engine.interface import Logits, Prompt
+from fev4b_vllm.engine.interface import Logits, Parity, Prompt
 from fev4b_vllm.errors import FastPathFailed
 
 # Both limits are shares of the spread of the logits, over the whole readout.
-CORES_MAY_DIFFER = 0.1  # they round differently, which comes to about 0.02 over 32 random layers
+CORES_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures by how much, on trained weights
 REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only what lies around them changed
 
 _PADDING = 3  # tokens left free in each bucket
@@ -36,18 +37,17 @@ class Proof:
     step_tokens: int
     replica: int = 0
 
-    async def run(self) -> float:
-        """Returns the largest difference between the cores. Raises `FastPathFailed` at the first that is too large."""
+    async def run(self) -> Parity:
+        """Raises `FastPathFailed` at the first difference that is too large."""
         differences = [await self._not_replayed()]
-        await self._padding_after_longer_steps()
-        await self._changed_neighbours()
+        noise = max(await self._padding_after_longer_steps(), await self._changed_neighbours())
         for bucket in sorted(self.buckets, reverse=True):  # so that each is padded with what a longer step left
             if bucket - _PADDING >= SHORTEST_PROMPT:
                 differences.append(await self._against_plain("replayed", self._filling(bucket - _PADDING)))
         longest = [self.subject] * math.ceil((max(self.buckets) + 1) / len(self.subject.token_ids))
         if _tokens(longest) <= self.step_tokens:
             differences.append(await self._against_plain("above the largest bucket", longest))
-        return max(differences)
+        return Parity(max(differences), CORES_MAY_DIFFER, noise)
 
     async def _not_replayed(self) -> float:
         prompt = _end_of(self.subject, 200)
@@ -61,21 +61,21 @@ class Proof:
             differences.append(_require(check, prompts, difference(plain, fast), CORES_MAY_DIFFER))
         return max(differences)
 
-    async def _padding_after_longer_steps(self) -> None:
+    async def _padding_after_longer_steps(self) -> float:
         prompt = _end_of(self.subject, 65)  # one token into a bucket, so that all the rest of it is padding
         results = []
         for source in (self.subject, self.subject, self.other):
             await self._step([_middle_of(source, 150)])
             results.append((await self._step([prompt]))[0])
-        _require_unmoved("padding", [prompt], *results)
+        return _require_unmoved("padding", [prompt], *results)
 
-    async def _changed_neighbours(self) -> None:
+    async def _changed_neighbours(self) -> float:
         results = []
         for source in (self.subject, self.subject, self.other):
             neighbour = _middle_of(source, SHORTEST_PROMPT)
             prompts = [neighbour, _end_of(self.subject, 70), neighbour]
             results.append((await self._step(prompts))[1])
-        _require_unmoved("neighbour", prompts, *results)
+        return _require_unmoved("neighbour", prompts, *results)
 
     def _filling(self, tokens: int) -> list[Prompt]:
         """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""
@@ -89,10 +89,14 @@ class Proof:
 
 
 def difference(expected: Logits, found: Logits) -> float:
-    """The root-mean-square difference, as a share of the spread of the expected logits. NaN stays NaN."""
-    spread = statistics.fmean(statistics.pvariance(logits) for logits in expected)
-    errors = [(a - b) ** 2 for rows in zip(expected, found, strict=True) for a, b in zip(*rows, strict=True)]
-    return math.sqrt(statistics.fmean(errors) / spread)
+    """The spread of the logits' errors, as a share of the spread of the expected logits. NaN stays NaN.
+
+    A shift that is common to a question's logits changes no probability, so it doesn't count. Trained readout rows
+    have much in common, and rounding shifts them together by more than it moves them apart.
+    """
+    with np.errstate(all="ignore"):
+        errors = np.subtract(found, expected)
+        return float(np.sqrt(errors.var(axis=1).mean() / np.var(expected, axis=1).mean()))
 
 
 def _end_of(prompt: Prompt, tokens: int) -> Prompt:
@@ -111,9 +115,11 @@ def _tokens(prompts: Sequence[Prompt]) -> int:
     return sum(len(prompt.token_ids) for prompt in prompts)
 
 
-def _require_unmoved(check: str, prompts: Sequence[Prompt], first: Logits, repeat: Logits, changed: Logits) -> None:
+def _require_unmoved(check: str, prompts: Sequence[Prompt], first: Logits, repeat: Logits, changed: Logits) -> float:
+    """Returns the difference between the two identical runs."""
     noise = _require(check, prompts, difference(first, repeat), CORES_MAY_DIFFER)
     _require(check, prompts, difference(first, changed), max(REPEATS_MAY_DIFFER, 2 * noise))
+    return noise
 
 
 def _require(check: str, prompts: Sequence[Prompt], found: float, limit: float) -> float:

@@ -22,8 +22,8 @@ from fev4b_vllm.engine.child.memory import fit_lengths
 from fev4b_vllm.engine.child.proof import Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
-from fev4b_vllm.engine.child.warmup import tokens_per_second, warm_up
-from fev4b_vllm.engine.interface import EngineInfo, Logits, Prompt
+from fev4b_vllm.engine.child.warmup import run_largest_step, tokens_per_second, warm_up
+from fev4b_vllm.engine.interface import EngineInfo, Logits, Parity, Prompt
 from fev4b_vllm.errors import FastPathFailed, StartupError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
@@ -48,7 +48,8 @@ class VllmEngine:
         self._model, self._settings = model, settings
         self._kind = kind_of(model, settings, self._device)
         self._lengths = fit_lengths(self._kind.tensor_bytes, self._device, self._kind.max_positions, settings)
-        if self._kind.fast_core:
+        self.tries_fast_path = self._kind.fast_core
+        if self.tries_fast_path:
             # vLLM then captures a whole forward pass as one graph, and leaves compiling to us.
             os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
         self._config = engine_arguments(model, self._kind, self._lengths, settings, self._device).create_engine_config()
@@ -59,7 +60,7 @@ class VllmEngine:
         try:
             return await self._start()
         except Exception as error:
-            if not self._kind.fast_core:
+            if not self.tries_fast_path:
                 raise
             finding = str(error) if isinstance(error, StartupError) else f"it crashed: {error!r}."
             raise FastPathFailed(finding) from None
@@ -84,6 +85,9 @@ class VllmEngine:
     async def scale_adapters(self, adapters: list[int], factor: float) -> None:
         await self._ask_workers("scale_adapters", adapters, factor)
 
+    async def peak_gpu_bytes(self) -> int | None:
+        return max(await self._ask_workers("peak_gpu_bytes")) if self._device.is_gpu else None
+
     async def wait_dead(self) -> None:
         while not self._llm.errored:
             await asyncio.sleep(0.2)
@@ -97,27 +101,41 @@ class VllmEngine:
         self._llm = AsyncLLM.from_vllm_config(self._config, disable_log_stats=True)
         if unloaded := min(itertools.chain(*await self._ask_workers("unloaded_parameters")), default=None):
             raise files.damaged(self._model.weights_dir, f"lacks a tensor for {unloaded}")
+        parity = await self._compare_cores() if kind.fast_core else None
         speed = sum([await self._check_and_time(replica) for replica in range(replicas)])
         devices = f"{self._settings.workers} x {self._device.name}"
         summary = f"{devices}, {self._settings.quantization or kind.dtype}, {kind.execution}"
         numerics = "+".join(filter(None, [kind.dtype, self._settings.quantization]))
-        return EngineInfo(summary, speed, lengths.prompt, replicas, kind.marks_per_step, numerics)
+        return EngineInfo(summary, speed, lengths.prompt, replicas, kind.marks_per_step, numerics, parity=parity)
+
+    async def _compare_cores(self) -> Parity:
+        logger.info("Checking the fast core against the plain one")
+        samples, lengths = self._samples, self._lengths
+        subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
+        subject = replace(subject, adapter=len(self._model.overlays))  # so that its steps mix two adapters
+        buckets = self._config.compilation_config.cudagraph_capture_sizes
+        replicas = range(self._settings.data_parallel_size)
+        found = [await Proof(self, subject, other, buckets, lengths.step, replica).run() for replica in replicas]
+        difference, noise = max(each.difference for each in found), max(each.noise for each in found)
+        logger.info("The cores agree: logits differ by at most %.1f%% of their spread", 100 * difference)
+        if noise:
+            logger.warning(
+                "Two identical runs of the fast core gave logits that differ by %.2g%% of their spread. They should be "
+                "equal, so a kernel may have a race on this card. Please report this; --enforce-eager avoids them.",
+                100 * noise,
+            )
+        return replace(found[0], difference=difference, noise=noise)
 
     async def _check_and_time(self, replica: int) -> float:
         samples, lengths, on_gpu = self._samples, self._lengths, self._device.is_gpu
-        if self._kind.fast_core:
-            logger.info("Checking the fast core against the plain one")
-            subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
-            subject = replace(subject, adapter=len(self._model.overlays))  # so that its steps mix two adapters
-            buckets = self._config.compilation_config.cudagraph_capture_sizes
-            largest = await Proof(self, subject, other, buckets, lengths.step, replica).run()
-            logger.info("The cores agree: logits differ by at most %.1f%% of their spread", 100 * largest)
         logger.info("Running the self-check")
         long = min(_GPU_LONG_TOKENS if on_gpu else _CPU_LONG_TOKENS, lengths.prompt, lengths.step - _NEIGHBOURS_TOKENS)
         await self_check(self, samples, self._model, long, replica)
         logger.info("Warming up, and measuring the speed")
         if on_gpu:
             await warm_up(self, samples, lengths.prompt, replica)
+            if lengths.step > lengths.prompt:
+                await run_largest_step(self, samples, lengths, replica)
         return await tokens_per_second(self, samples, lengths.prompt if on_gpu else long, replica)
 
     async def _ask_workers(self, method: str, *arguments: object) -> Any:

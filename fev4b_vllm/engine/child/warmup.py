@@ -1,9 +1,12 @@
 """Runs the shapes that traffic will bring, so that no caller waits for a kernel to compile, and times them."""
 
+import math
 import time
 from collections.abc import Sequence
 
+from fev4b_vllm.engine.child.memory import Lengths
 from fev4b_vllm.engine.child.samples import Samples
+from fev4b_vllm.engine.child.selfcheck import CheckedEngine
 from fev4b_vllm.engine.interface import Prompt, Scorer
 
 
@@ -20,6 +23,12 @@ async def warm_up(engine: Scorer, samples: Samples, long_tokens: int, replica: i
         await engine.score([Prompt([token] * length, [0], [[0]])] * count, replica)
     for prompts in _steps(samples, long_tokens):
         await engine.score(prompts, replica)
+
+
+async def run_largest_step(engine: CheckedEngine, samples: Samples, lengths: Lengths, replica: int) -> None:
+    """vLLM tries this only for a model with a cache. If it doesn't fit, the start should fail, and not a request."""
+    count = math.ceil(lengths.step / lengths.prompt)
+    await engine.score_in_one_step([samples.subject(lengths.step // count)] * count, replica)
 
 
 async def tokens_per_second(engine: Scorer, samples: Samples, long_tokens: int, replica: int) -> float:

@@ -93,13 +93,13 @@ def main(capability, overlays):
     build_in_place_of_launching()
 
     from fev4b_vllm.backbone import fast
-    from tests.support.backbone import meta_backbone, step
+    from tests.support.backbone import empty_backbone, step
     from tests.support.card.kernels import compile_with
     from tests.support.package import FULL_WIDTH
 
     fast.host_boundaries = lambda positions, padding: [0, len(positions)]  # meta tensors have no values
     compile_with(build_with_inductor)
-    backbone = meta_backbone(FULL_WIDTH, 4, overlays=overlays)
+    backbone = empty_backbone(FULL_WIDTH, 4, overlays=overlays)
     with torch.inference_mode():
         backbone(*step([[0] * 4000], 4096, "meta"), fast.FastCore)
         with torch.compiler.set_stance("fail_on_recompile"):

@@ -1,6 +1,11 @@
 """A libcuda.so.1 that tells its version, and fails at everything else."""
 
+import importlib.util
 import subprocess
+from importlib import metadata
+from pathlib import Path
+
+CUDA_WHEEL = any("cpu" not in each.version for each in metadata.distributions(name="vllm"))
 
 _NO_DEVICE = 100
 
@@ -15,3 +20,8 @@ def build_driver(folder, cuda_version=13000, needed_by=()):
     command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(command, input="\n".join(source), text=True, check=True)
     return folder
+
+
+def build_driver_for_vllm(folder):
+    """With `folder` in LD_LIBRARY_PATH, the official wheel's compiled libraries load."""
+    return build_driver(folder, needed_by=Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.so"))

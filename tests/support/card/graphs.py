@@ -12,6 +12,11 @@ _WAITS_FOR_THE_DEVICE = {"_local_scalar_dense", "item", "is_nonzero", "nonzero",
 _UNINITIALISED = {"empty", "empty_like", "new_empty", "empty_strided"}
 
 
+def refuse_waiting(operation):
+    if (name := operation.overloadpacket.__name__) in _WAITS_FOR_THE_DEVICE:
+        raise RuntimeError(f"{name} is not permitted while a graph is captured")
+
+
 class Graph(TorchDispatchMode):
     capturing = None
     replayed: ClassVar[list] = []
@@ -29,10 +34,8 @@ class Graph(TorchDispatchMode):
         Graph.capturing = None
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.overloadpacket.__name__
-        if name in _WAITS_FOR_THE_DEVICE:
-            raise RuntimeError(f"{name} is not permitted while a graph is captured")
-        return self.record(name, operation, args, kwargs or {})
+        refuse_waiting(operation)
+        return self.record(operation.overloadpacket.__name__, operation, args, kwargs or {})
 
     def record(self, name, function, args, kwargs):
         with _disable_current_modes():

@@ -4,74 +4,22 @@ vLLM's configuration, scheduler, GPU worker, model runner and graph wrapper are 
 CARD is JSON: `capability`, `gib`, `kernels` (interpreted or quick), and optionally `fault`, `v2` and `fp32`.
 """
 
-import contextlib
 import json
 import multiprocessing
 import os
-from types import SimpleNamespace
 
 import torch
 
 from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.engine.child import host
 from tests.support.card import kernels
-from tests.support.card.device import NAME, Stream, returning, show_torch_a_card
+from tests.support.card.device import show_torch_a_card
 from tests.support.card.graphs import Graph
+from tests.support.card.platform import show_vllm_a_card
 from tests.support.mixing_host import mixing_engine
 
 CARD = json.loads(os.environ["CARD"])
 CAPABILITY, BYTES = tuple(CARD["capability"]), int(CARD["gib"] * 2**30)
-
-
-class TorchOnTheCpu:
-    """For the two modules of vLLM that spell out `cuda:N`."""
-
-    def __getattr__(self, name):
-        return returning(torch.device("cpu")) if name == "device" else getattr(torch, name)
-
-
-def show_vllm_a_card():
-    import vllm.platforms
-    from vllm.third_party import pynvml
-
-    pynvml.nvmlInit = pynvml.nvmlShutdown = pynvml.nvmlDeviceGetHandleByIndex = returning()
-    pynvml.nvmlDeviceGetCount = returning(2)
-    pynvml.nvmlDeviceGetName = returning(NAME)
-    pynvml.nvmlDeviceGetCudaComputeCapability = returning(CAPABILITY)
-    pynvml.nvmlDeviceGetMemoryInfo = returning(SimpleNamespace(total=BYTES, free=BYTES))
-    vllm.platforms._current_platform = None  # importing vLLM has already looked for a card
-
-    from vllm.platforms.cuda import CudaPlatformBase as Platform
-
-    Platform.device_type, Platform.dispatch_key, Platform.dist_backend = "cpu", "CPU", "gloo"
-    Platform.is_pin_memory_available = Platform.use_custom_allreduce = returning(False)
-    Platform.device_count = returning(2)
-    Platform.get_current_memory_usage = returning(0)
-    Platform.graph_pool_handle = torch.cuda.graph_pool_handle
-    Platform.get_device_communicator_cls = returning("tests.support.card.communicator.Communicator")
-    assert vllm.platforms.current_platform.is_cuda()
-
-    from vllm.utils import torch_utils
-
-    torch_utils.PIN_MEMORY = False
-    torch_utils.current_stream = returning(Stream())
-    torch_utils.weak_ref_tensor = lambda tensor: tensor
-
-    from vllm.distributed import parallel_state
-    from vllm.v1.worker import gpu_worker
-
-    init_device = gpu_worker.Worker.init_device
-
-    def on_the_cpu(worker):
-        assert worker.use_v2_model_runner == CARD.get("v2", False)
-        worker.device_config.device_type = "cuda"
-        gpu_worker.torch = parallel_state.torch = TorchOnTheCpu()
-        real_event, torch.Event = torch.Event, Stream
-        init_device(worker)
-        gpu_worker.torch, parallel_state.torch, torch.Event = torch, torch, real_event
-
-    gpu_worker.Worker.init_device = on_the_cpu
-    gpu_worker.Worker._scoped_allocator_max_split = returning(contextlib.nullcontext())
 
 
 def tell_of_each_graph():
@@ -118,7 +66,7 @@ def set_up_vllm():
     kernels.as_on_a_gpu(CAPABILITY)
     if CARD["kernels"] == "quick":
         kernels.quick_delta_rule()
-    show_vllm_a_card()
+    show_vllm_a_card(CAPABILITY, BYTES, CARD.get("v2", False))
     tell_of_each_graph()
     put_in(CARD.get("fault"))
     if CARD.get("fp32"):
