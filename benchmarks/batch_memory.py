@@ -9,8 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.load import MIB, Peak, print_table
+from benchmarks.load import MIB, print_table
 from fev4b_vllm.tools.journal import read_record
+from fev4b_vllm.tools.timing import Peak
 from tests.support.package import build_package
 from tests.support.server import FAKE, FAKE_CLI, Server
 from tests.support.tools import EXAMPLES, read_csv, write_table

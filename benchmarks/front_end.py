@@ -18,7 +18,8 @@ from typing import Any
 import psutil
 import uvloop
 
-from benchmarks.load import MIB, Peak, Pool, Run, closed_loop, print_table, sized_request
+from benchmarks.load import MIB, Pool, print_table, sized_request
+from fev4b_vllm.tools.timing import Peak, Run, closed_loop
 from tests.support.package import build_package
 from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes
 

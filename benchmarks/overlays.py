@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.load import MIB, Pool, closed_loop, print_table, sized_request
-from tests.support.backbone import meta_backbone
+from benchmarks.load import MIB, Pool, print_table, sized_request
+from fev4b_vllm.tools.timing import closed_loop
+from tests.support.backbone import empty_backbone
 from tests.support.overlays import overlay_flags
 from tests.support.package import FULL_WIDTH, build_overlay, build_package
 from tests.support.server import PATIENT, REAL, Server, post_bytes
@@ -36,7 +37,7 @@ async def rate(server: Server, request: dict[str, Any], arguments: argparse.Name
 
 def tensor_bytes(layers: int, overlays: int, dtype: torch.dtype) -> int:
     """As they are laid out on a GPU."""
-    return sum(each.nbytes for each in meta_backbone(FULL_WIDTH, layers, dtype, overlays=overlays).parameters())
+    return sum(each.nbytes for each in empty_backbone(FULL_WIDTH, layers, dtype, overlays=overlays).parameters())
 
 
 def report(servers: dict[int, Server], arguments: argparse.Namespace) -> None:

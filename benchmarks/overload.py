@@ -21,7 +21,8 @@ import psutil
 import uvloop
 import zstandard
 
-from benchmarks.load import MIB, Connection, Pool, Run, closed_loop, print_table, resident_bytes
+from benchmarks.load import MIB, Connection, Pool, print_table, resident_bytes
+from fev4b_vllm.tools.timing import Run, closed_loop
 from tests.support.package import build_package
 from tests.support.server import FAKE, REAL, Control, Server, noul_request, post_bytes
 from tests.support.throttle import engine_cores, throttled

@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.load import MIB, Peak, Pool, Run, closed_loop, print_table, resident_bytes, sized_request
+from benchmarks.load import MIB, Pool, print_table, resident_bytes, sized_request
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.cli.flags import add_flags, given, read_flags
 from fev4b_vllm.engine.environment import engine_environment
@@ -36,6 +36,7 @@ from fev4b_vllm.orphans import ENGINE_VARIABLE
 from fev4b_vllm.progress import FOLDER_VARIABLE
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import EngineSettings, ModelSettings
+from fev4b_vllm.tools.timing import Peak, Run, closed_loop
 from tests.support.package import FULL_WIDTH, build_package
 from tests.support.server import PATIENT, REAL, Server, post_bytes
 

@@ -10,7 +10,7 @@ from fev4b_vllm import cli
 from tests.support.server import ROOT
 
 PAGE = ROOT / "docs/flags.md"
-COMMANDS = ("serve", "batch", "eval", "compare")
+COMMANDS = ("serve", "check", "batch", "eval", "compare")
 
 
 def help_groups(command):

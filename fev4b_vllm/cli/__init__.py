@@ -13,10 +13,18 @@ from fev4b_vllm.cli.variables import log_variables, variable_for
 from fev4b_vllm.errors import CallersDropped, FevError, InferenceError, TargetLost
 from fev4b_vllm.logs import log_as_json, log_to_stderr, logs_json
 from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings, Settings
-from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettings, InputSettings, TargetSettings
+from fev4b_vllm.tools.settings import (
+    BatchSettings,
+    CheckSettings,
+    CompareSettings,
+    EvalSettings,
+    InputSettings,
+    TargetSettings,
+)
 
 logger = logging.getLogger(__name__)
 
+_FORMATS = "CSV, TSV, JSONL, a JSON array, Parquet or .xlsx; also as .gz"
 _EXIT_STATUS: dict[type[Exception], int] = {InferenceError: 3, TargetLost: 3, CallersDropped: 4}
 
 
@@ -52,6 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     add_flags(serve, ModelSettings, HttpSettings, QueueSettings, EngineSettings)
     serve.set_defaults(run=_serve)
 
+    summary = "start the engine, compare its answers with those that Fev's author recorded, and time it"
+    check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    check.add_argument("file", metavar="INPUT", type=Path, nargs="?", help=f"your own requests to time: {_FORMATS}")
+    add_flags(check, CheckSettings, InputSettings, ModelSettings, EngineSettings)
+    check.set_defaults(run=_tool)
+
     tools: list[tuple[str, type[Settings], str]] = [
         ("compare", CompareSettings, "check answers against another server's, or recorded ones"),
         ("eval", EvalSettings, "measure accuracy and calibration, and find a threshold and a temperature"),
@@ -59,9 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     ]
     for name, settings, summary in tools:
         tool = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        tool.add_argument(
-            "file", metavar="INPUT", type=Path, help="CSV, TSV, JSONL, a JSON array, Parquet or .xlsx; also as .gz"
-        )
+        tool.add_argument("file", metavar="INPUT", type=Path, help=_FORMATS)
         add_flags(tool, settings, InputSettings, TargetSettings, ModelSettings, EngineSettings)
         tool.set_defaults(run=_tool)
     for name, command in commands.choices.items():

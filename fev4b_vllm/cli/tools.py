@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from fev4b_vllm.cli.flags import given, read_flags
@@ -19,12 +20,37 @@ from fev4b_vllm.tools.evaluation.render import render
 from fev4b_vllm.tools.evaluation.report import curves, report
 from fev4b_vllm.tools.evaluation.run import ask_target, read_recording
 from fev4b_vllm.tools.remote import remote
-from fev4b_vllm.tools.settings import BatchSettings, CompareSettings, EvalSettings, InputSettings, TargetSettings
+from fev4b_vllm.tools.settings import (
+    BatchSettings,
+    CheckSettings,
+    CompareSettings,
+    EvalSettings,
+    InputSettings,
+    TargetSettings,
+)
 from fev4b_vllm.tools.source import Source
 from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTarget
 
 _KEY = "FEV_API_KEY"
 _AGAINST_KEY = "FEV_AGAINST_API_KEY"  # the first server's key must not go to a second operator
+_TIMED_ROWS = 1000  # of the file that `check` is given
+
+
+def run_check(arguments: argparse.Namespace) -> int:
+    from fev4b_vllm.tools.check import render, run  # here, so that a run against a server starts sooner
+
+    settings, requests = read_flags(CheckSettings, arguments), []
+    model, engine = read_flags(ModelSettings, arguments), read_flags(EngineSettings, arguments)
+    if arguments.file:
+        with _source(arguments, most_questions_files=1) as source:
+            rows = islice(source.rows(), _TIMED_ROWS)
+            # Every model of a server takes the same time, so the default answers all.
+            requests = [source.checked_request(row).model_copy(update={"model": None}) for row in rows]
+    elif flags := given(InputSettings, arguments):
+        raise InputError(f"--{min(flags).replace('_', '-')} describes a file of requests. Name one after `check`.")
+    found = asyncio.run(run.check(model, engine, settings, requests))
+    print(json.dumps(found, indent=2) if settings.as_json else render.render(found))
+    return 1 if found["verdict"] == "fail" else 0
 
 
 def run_compare(arguments: argparse.Namespace) -> int:
@@ -129,4 +155,4 @@ def _local_target(arguments: argparse.Namespace) -> OpenTarget:
     return partial(local, ModelSettings.of(arguments.variables, **flags), read_flags(EngineSettings, arguments), wanted)
 
 
-COMMANDS = {"compare": run_compare, "eval": run_eval, "batch": run_batch}
+COMMANDS = {"check": run_check, "compare": run_compare, "eval": run_eval, "batch": run_batch}

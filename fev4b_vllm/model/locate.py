@@ -40,9 +40,9 @@ def load_model(settings: ModelSettings, vet: Vet = lambda model: None) -> Model:
         package_flag = "--adaptation-dir"
     if settings.model:
         logger.info("Downloading %s, unless it is cached", settings.model)
-        small_files = _download(settings.model, settings.revision, leave_out="*.safetensors")
+        small_files = download(settings.model, settings.revision, leave_out="*.safetensors")
         _refuse_unsupported(small_files, _layout(small_files, package_flag), vet)
-    folder = _absolute(settings.model_dir or _download(str(settings.model), settings.revision))
+    folder = _absolute(settings.model_dir or download(str(settings.model), settings.revision))
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder. Give --model-dir a downloaded model, or --model a Hub id.")
     model = _load(folder, _layout(folder, package_flag), adaptation, overlays)
@@ -116,15 +116,14 @@ def _cached_hub_id(folder: Path) -> str | None:
     return folder.parent.parent.name.removeprefix("models--").replace("--", "/")
 
 
-def _download(hub_id: str, revision: str | None, leave_out: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+def download(hub_id: str, revision: str | None, wanted: list[str] = HUB_FILES, leave_out: str | None = None) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if logs_json():
         disable_progress_bars()
         logging.getLogger("huggingface_hub").handlers.clear()  # its own writes plain text
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=HUB_FILES, ignore_patterns=leave_out))
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=wanted, ignore_patterns=leave_out))
     except Exception as error:  # the Hub client raises from several unrelated families
         cause = " ".join(str(error).split())
         raise StartupError(

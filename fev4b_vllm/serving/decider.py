@@ -56,6 +56,7 @@ class Decider:
         self._watchdog: Watchdog | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._closed_on_purpose = False
+        self.peak_gpu_bytes = engine.peak_gpu_bytes
         self.unanswered = 0  # accepted requests
         self._idle = asyncio.Event()
         self.failed = asyncio.Event()

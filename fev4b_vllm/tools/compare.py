@@ -1,7 +1,7 @@
 """`compare`: does a server answer like another, or like a recording?"""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from fev4b_vllm.tools.runner import run_in_order
 from fev4b_vllm.tools.settings import CompareSettings
 from fev4b_vllm.tools.source import Source
 from fev4b_vllm.tools.table import table
-from fev4b_vllm.tools.target import OpenTarget, Target
+from fev4b_vllm.tools.target import OpenTarget, Response, Target
 
 _LISTED = 10
 
@@ -31,7 +31,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class _Replay:
+class Replay:
     where: dict[str, Any]
     request: DecisionRequest
     recorded: Side | None
@@ -108,51 +108,61 @@ async def compare(
     recording = None if open_theirs else Recording(source)
     replays = [_replay_of(source, row, recording) for row in source.rows()]
     recorded_model = recording and recording.model
-    comparison = Comparison(settings.threshold, len(replays))
-
     asked = [replay.request.model for replay in replays]
     async with open_theirs(asked) if open_theirs else nullcontext() as theirs, open_ours(asked) as ours:
         targets = [target for target in (ours, theirs) if target]
-
-        async def ask(replay: _Replay) -> tuple[_Replay, list[Side | BaseException]]:
-            calls = (_side(target, replay.request) for target in targets)
-            return replay, await asyncio.gather(*calls, return_exceptions=True)
-
-        async def take(result: tuple[_Replay, list[Side | BaseException]]) -> None:
-            replay, outcomes = result
-            sides = [each for each in (*outcomes, replay.recorded) if isinstance(each, Side)]
-            errors = [each for each in outcomes if isinstance(each, BaseException)]
-            if fatal := next((error for error in errors if not isinstance(error, RequestFailed)), None):
-                raise fatal
-            if errors:
-                comparison.failures.append(replay.where | {"error": str(errors[0])})
-            else:
-                comparison.add(replay.where, replay.request, *sides)
-
-        await run_in_order(replays, ask, take, concurrency=concurrency, total=len(replays))
+        comparison = await replay_all(replays, targets, settings.threshold, concurrency)
         for target in targets:
             await target.confirm()
     models = {"ours": str(ours.identity), "theirs": str(theirs.identity) if theirs else recorded_model}
     return {"models": models, **comparison.report(settings)}
 
 
-def _replay_of(source: Source, row: Row, recording: Recording | None) -> _Replay:
+async def replay_all(
+    replays: Sequence[Replay], targets: Sequence[Target], threshold: float, concurrency: int
+) -> Comparison:
+    """Compares the first target with the second, or else with what each replay has recorded."""
+    comparison = Comparison(threshold, len(replays))
+
+    async def ask(replay: Replay) -> tuple[Replay, list[Side | BaseException]]:
+        calls = (_side_from(target, replay.request) for target in targets)
+        return replay, await asyncio.gather(*calls, return_exceptions=True)
+
+    async def take(result: tuple[Replay, list[Side | BaseException]]) -> None:
+        replay, outcomes = result
+        sides = [each for each in (*outcomes, replay.recorded) if isinstance(each, Side)]
+        errors = [each for each in outcomes if isinstance(each, BaseException)]
+        if fatal := next((error for error in errors if not isinstance(error, RequestFailed)), None):
+            raise fatal
+        if errors:
+            comparison.failures.append(replay.where | {"error": str(errors[0])})
+        else:
+            comparison.add(replay.where, replay.request, *sides)
+
+    await run_in_order(replays, ask, take, concurrency=concurrency, total=len(replays))
+    return comparison
+
+
+def _replay_of(source: Source, row: Row, recording: Recording | None) -> Replay:
     row = recording.restored(row) if recording else row
     where = {"line": row.line, "id": row.fields.get("id")}
     request = source.checked_request(row)
     if recording is None:
-        return _Replay(where, request, None)
+        return Replay(where, request, None)
     try:
         recorded = recording.distributions(row, request)
     except RequestFailed as error:
         raise source.file.fault(row, f"{error}. Record a `response`, or use --against.") from None
     if any(len(recorded[name]) < len(option_names(question)) for name, question in request.questions.items()):
         raise source.file.fault(row, "It has only the top option's probability. Run batch with --probabilities.")
-    return _Replay(where, request, Side(recorded, recording.tokens(row)))
+    return Replay(where, request, Side(recorded, recording.tokens(row)))
 
 
-async def _side(target: Target, request: DecisionRequest) -> Side:
-    response = await target.decide(request)
+async def _side_from(target: Target, request: DecisionRequest) -> Side:
+    return side_of(request, await target.decide(request))
+
+
+def side_of(request: DecisionRequest, response: Response) -> Side:
     return Side(distributions(request, response), (response.get("usage") or {}).get("input_tokens"))
 
 

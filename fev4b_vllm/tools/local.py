@@ -21,7 +21,7 @@ async def local(
     own_names = _choose(decider.catalogue, wanted, asked)
     await decider.start()
     try:
-        yield target_for_rows(own_names, {name: _Local(decider, name) for name in own_names.values()})
+        yield target_for_rows(own_names, {name: LocalTarget(decider, name) for name in own_names.values()})
     finally:
         await decider.close()
 
@@ -42,7 +42,7 @@ def _choose(catalogue: Catalogue, wanted: str | None, asked: Iterable[str | None
     return own_names
 
 
-class _Local:
+class LocalTarget:
     def __init__(self, decider: Decider, name: str) -> None:
         self._decider = decider
         self.identity = decider.catalogue.find(name).identity

@@ -107,3 +107,13 @@ class BatchSettings(Settings):
 
     output: Path = Field(title="FILE", description="a new .jsonl or .csv file, or one to resume")
     probabilities: bool = Field(False, description="give a .csv file a column for each option's probability")
+
+
+class CheckSettings(Settings):
+    """Check"""
+
+    seconds: float = Field(5, gt=0, le=3600, description="for each timing; every client sends at least one request")
+    concurrency: int | None = Field(
+        None, ge=1, description="clients under load (default: 32 for each replica, or fewer on a slow device)"
+    )
+    as_json: bool = Field(False, alias="json", description="print the whole report as JSON")

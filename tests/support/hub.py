@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, path = self.server, urlsplit(self.path).path
         status, headers, body = 200, {}, b""
-        if re.fullmatch(rf"/api/models/{hub.hub_id}(/revision/{hub.revision})?", path):
+        if re.fullmatch(rf"/api/models/{hub.hub_id}(/revision/({hub.revision}|{COMMIT}))?", path):
             body = json.dumps({"id": hub.hub_id, "sha": COMMIT}).encode()
         elif path == f"/api/models/{hub.hub_id}/tree/{COMMIT}":
             body = json.dumps(list(hub.tree.values())).encode()
@@ -69,14 +69,17 @@ class Hub(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def load(self):
-        """The model's name and fingerprint, or the refusal, in a process with none of this machine's settings."""
+    def load(self, *extras):
+        """The model's name and fingerprint, or the refusal, in a process with none of this machine's settings.
+
+        With the extra "recorded", also how many recorded answers `check` finds.
+        """
         endpoint = f"http://127.0.0.1:{self.server_port}"
-        command = [sys.executable, "-m", __name__, endpoint, self.hub_id, self.revision]
+        command = [sys.executable, "-m", __name__, endpoint, self.hub_id, self.revision, *extras]
         return subprocess.check_output(command, env={"HOME": str(self.home)}, cwd=ROOT, text=True).strip()
 
 
-def _load_as_a_user(endpoint, hub_id, revision):
+def _load_as_a_user(endpoint, hub_id, revision, *extras):
     assert not [name for name in os.environ if name.startswith("HF_")]
     from huggingface_hub import constants
 
@@ -88,6 +91,7 @@ def _load_as_a_user(endpoint, hub_id, revision):
     from fev4b_vllm.model.locate import load_model
     from fev4b_vllm.prompt import prompter_for
     from fev4b_vllm.settings import ModelSettings
+    from fev4b_vllm.tools.check.recorded import recorded_answers
 
     def fetch_without_xet(*, incomplete_path, displayed_filename, **_):
         """Only Xet's transport is replaced. The library lays out the cache as it does for users."""
@@ -97,8 +101,11 @@ def _load_as_a_user(endpoint, hub_id, revision):
 
     file_download.xet_get = fetch_without_xet
     try:
-        model = load_model(ModelSettings.of(model=hub_id, revision=revision), vet=prompter_for)
+        settings = ModelSettings.of(model=hub_id, revision=revision)
+        model = load_model(settings, vet=prompter_for)
         print(model.name, model.fingerprint)
+        if "recorded" in extras:
+            print(len(recorded_answers(model, settings).replays), "recorded")
     except StartupError as error:
         print(error)
 
