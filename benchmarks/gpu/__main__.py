@@ -1,45 +1,90 @@
-"""Parity, speed and memory of the shipped backbone in CUDA graphs: `python -m benchmarks.gpu`.
+"""Parity, speed and memory on a GPU, within 8 minutes: `python -m benchmarks.gpu`.
 
-It needs no vLLM and no network: torch, Triton, transformers, PEFT, psutil and fla-core are enough. The weights are
-random, in Fev's shape, and take 9 GB in the temporary folder. The oracle alone holds 16 GiB on the GPU.
+Where vLLM's CUDA build is installed, it measures the whole server. Elsewhere it measures the shipped backbone in CUDA
+graphs, for which torch, Triton, transformers, PEFT, psutil and fla-core are enough. It needs no network. The weights
+are random, in Fev's shape, and take 9 GB in the temporary folder. The oracle alone holds 16 GiB on the GPU.
 """
 
 import argparse
+import functools
 import os
+import signal
 import sys
 import tempfile
+import time
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from benchmarks.gpu.sizes import REAL, REHEARSAL
 from fev4b_vllm.backbone.layout import BUCKETS
+from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm, variables_for
+
+_TIDY_SECONDS = 20  # to stop the server, and delete the weights
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, which a library might catch."""
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--backbone", action="store_true", help="measure the backbone alone, even with vLLM at hand")
+    parser.add_argument("--profile", action="store_true", help="as --backbone, and list the costliest kernels")
+    parser.add_argument("--minutes", type=float, default=8, help="after which it stops, with what it has printed")
     parser.add_argument("--rehearse", action="store_true", help="run it all on a CPU, with a tiny model")
-    parser.add_argument("--profile", action="store_true", help="also list the kernels that take most of a step")
     arguments = parser.parse_args()
-    if arguments.rehearse:
-        with tempfile.TemporaryDirectory() as cache:
-            # Inductor would reuse CPU code that it made for another vector width, which gives NaN.
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-            return 0 if _rehearse(arguments.profile) else 1
-    if not torch.cuda.is_available():
+    if not (arguments.rehearse or torch.cuda.is_available()):
         parser.error("torch finds no GPU. Without one, use --rehearse.")
-    from benchmarks.gpu import measure
+    sys.stdout.reconfigure(line_buffering=True)
 
-    return 0 if measure.run(measure.REAL, arguments.profile) else 1
+    started, seconds = time.monotonic(), max(1, 60 * arguments.minutes - _TIDY_SECONDS)
+    signal.signal(signal.SIGALRM, _run_out_of_time)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            verdict = "PASS" if _run(arguments, Path(scratch), started + seconds) else "FAIL"
+        except OutOfTime:
+            verdict = "\nUNFINISHED (raise --minutes)"
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    print(f"{verdict}, after {time.monotonic() - started:.0f} s")
+    return 0 if verdict == "PASS" else 1
 
 
-def _rehearse(profile: bool) -> bool:
+def _run_out_of_time(*_: object) -> None:
+    raise OutOfTime
+
+
+def _run(arguments: argparse.Namespace, scratch: Path, deadline: float) -> bool:
+    if arguments.rehearse:
+        _pretend_a_card(scratch)
+    from benchmarks.gpu import measure  # only now, because Triton reads its mode when it is imported
+
+    server = None
+    if CUDA_WHEEL and not (arguments.backbone or arguments.profile):
+        from benchmarks.gpu.server import measure_server
+
+        server = functools.partial(measure_server, **(_stand_in_server(scratch) if arguments.rehearse else {}))
+    return measure.run(REHEARSAL if arguments.rehearse else REAL, scratch, server, arguments.profile, deadline)
+
+
+def _pretend_a_card(scratch: Path) -> None:
     from tests.support.card import device, kernels
 
+    # Inductor would reuse CPU code that it made for another vector width, which gives NaN.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
     BUCKETS[:] = [32, 96, 160]
     device.show_torch_a_card((9, 0), 80 << 30)
     kernels.as_on_a_gpu((9, 0), backend="inductor")
-    from benchmarks.gpu import measure  # only now, because Triton reads its mode when it is imported
 
-    return measure.run(measure.REHEARSAL, profile)
+
+def _stand_in_server(scratch: Path) -> dict[str, Any]:
+    from tests.support.server import FAKE
+
+    env = variables_for({"capability": (9, 0), "gib": 80, "kernels": "quick"}, build_driver_for_vllm(scratch))
+    return {"command": [*FAKE, "--max-model-len", "512"], "env": env}
 
 
 if __name__ == "__main__":

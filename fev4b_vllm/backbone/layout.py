@@ -8,6 +8,7 @@ from torch import Tensor
 BUCKETS = [*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2048, 128), *range(2048, 4097, 256)]
 
 SHORTEST_PROMPT = 48  # the template alone is longer
+TUNING_TOKENS = 1000  # of the prompt that kernels are tuned on: neither short nor long, and within any step
 
 
 def most_prompts(tokens: int) -> int:

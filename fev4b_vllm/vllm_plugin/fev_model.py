@@ -12,6 +12,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.interfaces_base import attn_type
 
 from fev4b_vllm.backbone.core import Core
+from fev4b_vllm.backbone.layout import TUNING_TOKENS
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
@@ -22,8 +23,6 @@ from fev4b_vllm.vllm_plugin.marks import mark_each_layer, marking_plain_core, ma
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
 
 logger = logging.getLogger(__name__)
-
-_TUNING_TOKENS = 1000  # between short prompts and long ones, and within the smallest step that a user can set
 
 # On Hopper and Blackwell, fla advises a newer Triton than vLLM allows. Its other warnings stay.
 logging.getLogger("fla.utils.env").addFilter(lambda record: "consider upgrading Triton" not in record.getMessage())
@@ -90,4 +89,4 @@ class Fev4BForDecision(nn.Module):
         """
         logger.info("Compiling kernels and capturing CUDA graphs")
         self._needs_tuning = False
-        self.backbone.run_alone([0] * _TUNING_TOKENS, self._core_type)
+        self.backbone.run_alone([0] * TUNING_TOKENS, self._core_type)

@@ -62,9 +62,13 @@ def test_the_kernels_compile_once_for_all_lengths(capability, overlays):
     assert max(shared_memory.values()) <= SHARED_MEMORY[capability]
 
 
-def test_the_gpu_benchmark_rehearses():
-    """Here Inductor's kernels run too, built for the CPU."""
-    report = python("-m", "benchmarks.gpu", "--rehearse", "--profile")
-    assert report.splitlines()[-1].startswith("PASS")
-    assert "times our latency" in report and "One prompt of 70 tokens" in report
-    assert "With 2 overlays" in report and "of one adapter's throughput" in report
+@pytest.mark.parametrize(("plugin", "warns"), [("", True), ("import fev4b_vllm.vllm_plugin.fev_model", False)])
+def test_flas_advice_to_upgrade_triton_is_not_passed_on(plugin, warns):
+    script = [
+        "import logging, sys; logging.basicConfig(stream=sys.stdout)",
+        plugin,
+        "from tests.support.card import device",
+        "device.show_torch_a_card((9, 0), 1 << 30); device.show_triton_a_card((9, 0))",
+        "import fev4b_vllm.backbone.fast",
+    ]
+    assert ("upgrading Triton" in python("-c", "\n".join(script))) == warns

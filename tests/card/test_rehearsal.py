@@ -1,16 +1,19 @@
 """The product's CUDA configuration, on vLLM's official wheel and a stand-in card. It needs the `cuda` extra."""
 
-import json
+import os
 import re
+import shutil
+import subprocess
 
 import pytest
 
-from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm
+from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm, variables_for
 from tests.support.overlays import MixedTraffic, build_overlays
 from tests.support.package import TINY, WORDS, build_package
 from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
+from tests.support.recordings import add_oracles_recordings
 from tests.support.reference import Reference
-from tests.support.server import FAKE, PATIENT, Server, noul_request
+from tests.support.server import FAKE, FAKE_CLI, PATIENT, ROOT, Server, noul_request
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CUDA_WHEEL, reason="needs the cuda extra")]
 
@@ -33,11 +36,14 @@ def cases(tiny):
 
 
 @pytest.fixture(scope="module")
-def start(tiny, tmp_path_factory):
-    driver = build_driver_for_vllm(tmp_path_factory.mktemp("driver"))
+def driver(tmp_path_factory):
+    return build_driver_for_vllm(tmp_path_factory.mktemp("driver"))
 
+
+@pytest.fixture(scope="module")
+def start(tiny, driver):
     def start(card, *flags, **env):
-        env |= {"ENGINE": "tests.support.card.host", "CARD": json.dumps(card), "LD_LIBRARY_PATH": str(driver)}
+        env |= variables_for(card, driver)
         return Server(FAKE, "--model-dir", tiny, "--stall-timeout", 600, *PATIENT, *flags, env=env)
 
     return start
@@ -64,6 +70,7 @@ def test_padded_steps_give_the_oracles_numbers(start, cases, card, flags):
     with start(card, "--max-model-len", 512, *flags) as server:
         assert "bfloat16, fast core in CUDA graphs" in server.log, server.log
         assert server.metric("fev_fast_path_failed") == 0
+        assert "identical runs" not in server.log
         before = len(server.log)
         tokens = server.decide(noul_request("late " * 30))["usage"]["input_tokens"]
         assert 96 < tokens < 160
@@ -98,11 +105,26 @@ def test_three_overlays_share_the_graphs(start, tiny, tmp_path, card, flags, lim
     [
         ("stale padding", "in the check 'padding'"),
         pytest.param("crash", "it crashed: .*died", marks=pytest.mark.variation),
+        pytest.param("hang", "it made no progress for 90 s", marks=pytest.mark.variation),
     ],
 )
 def test_the_plain_core_serves_when_the_fast_one_fails(start, cases, fault, reason):
-    with start(A10 | {"fault": fault}, "--max-model-len", 512) as server:
+    impatient = ["--fast-path-timeout", 90] if fault == "hang" else []  # vLLM's imports show no progress either
+    with start(A10 | {"fault": fault}, "--max-model-len", 512, *impatient) as server:
         assert re.search(f"ERROR The fast path failed: {reason}", server.log)
         assert re.search(f"Ready at .* plain core.* The fast path failed: {reason}", server.log)
         assert server.metric("fev_fast_path_failed") == 1
         check_answers(server, cases)
+
+
+def test_check_reports_the_fast_core(tiny, driver, tmp_path):
+    package = add_oracles_recordings(shutil.copytree(tiny, tmp_path / "fev"), REQUESTS[:8])
+    command = [*FAKE_CLI, "check", "--model-dir", package, "--max-model-len", "512", "--seconds", "0.1"]
+    env = os.environ | variables_for(H100, driver)
+    result = subprocess.run([*command, "--concurrency", "2"], env=env, cwd=ROOT, capture_output=True, text=True)
+    print(result.stdout)
+    assert result.returncode == 0 and result.stdout.splitlines()[-1].startswith("PASS"), result.stderr
+    assert "fast core in CUDA graphs" in result.stdout and "of tensors on a GPU" in result.stdout
+    assert re.search(
+        r"by [0-3]\.\d% of the logits' spread, and the limit is 10%; identical runs are equal", result.stdout
+    )

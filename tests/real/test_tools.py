@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.parity import REQUESTS, assert_parity
+from tests.support.recordings import add_oracles_recordings
 from tests.support.tools import kill_midway, read_csv, read_jsonl, tool, write_jsonl
 
 
@@ -18,6 +19,19 @@ def test_compare_passes_a_server_against_itself_and_fails_another_adapter(
     assert tool(*arguments, keyed_overlay.url) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["changed_answers"] and not report["failures"] and not report["token_mismatches"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("causal", "status", "verdict"), [(False, 0, "pass"), pytest.param(True, 1, "fail", marks=pytest.mark.variation)]
+)
+def test_check_passes_the_oracles_answers_and_no_others(package_copy, causal, status, verdict, capsys):
+    add_oracles_recordings(package_copy, REQUESTS[:16], causal=causal)
+    flags = ("--dtype", "float32", "--max-model-len", 1024, "--seconds", 0.1, "--concurrency", 4, "--json")
+    assert tool("check", "--model-dir", package_copy, *flags) == status
+    report = json.loads(capsys.readouterr().out)
+    assert (report["verdict"], len(report["speed"]["rows"])) == (verdict, 6)
+    assert (report["answers"]["comparison"]["difference"]["max"] < 1e-4) != causal
 
 
 @pytest.mark.slow

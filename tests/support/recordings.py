@@ -8,7 +8,7 @@ EXAMPLE = "examples/typed-request.json"
 PREDICTIONS = "evaluation/benchmarks/fev/predictions.jsonl"
 
 
-def response_of(request, probabilities, tokens):
+def _response_of(request, probabilities, tokens):
     """`probabilities` has a list for each question."""
     answers = {}
     for (name, question), each in zip(request["questions"].items(), probabilities, strict=True):
@@ -41,6 +41,15 @@ def add_recordings(package, requests, responses):
         (package / name).write_text(content, encoding="utf-8")
     write_manifest(package)
     return package
+
+
+def add_oracles_recordings(package, requests, **fault):
+    """The answers of transformers and PEFT, in the author's place."""
+    from tests.support.reference import Reference
+
+    oracle = Reference(package, package / "adapter")
+    responses = [_response_of(each, oracle.probabilities(each, **fault), len(oracle.encode(each))) for each in requests]
+    return add_recordings(package, requests, responses)
 
 
 def _lines(rows):

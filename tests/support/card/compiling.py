@@ -93,6 +93,7 @@ def main(capability, overlays):
     build_in_place_of_launching()
 
     from fev4b_vllm.backbone import fast
+    from fev4b_vllm.backbone.layout import TUNING_TOKENS
     from tests.support.backbone import empty_backbone, step
     from tests.support.card.kernels import compile_with
     from tests.support.package import FULL_WIDTH
@@ -101,9 +102,9 @@ def main(capability, overlays):
     compile_with(build_with_inductor)
     backbone = empty_backbone(FULL_WIDTH, 4, overlays=overlays)
     with torch.inference_mode():
-        backbone(*step([[0] * 4000], 4096, "meta"), fast.FastCore)
+        backbone(*step([[0] * TUNING_TOKENS], device="meta"), fast.FastCore)  # as the server begins
         with torch.compiler.set_stance("fail_on_recompile"):
-            for tokens in (32, 125, 16384):
+            for tokens in (32, 125, 4096, 16384):
                 backbone(*step([[0] * tokens], device="meta"), fast.FastCore)
     print(json.dumps(shared_memory))
 

@@ -1,6 +1,7 @@
 """A libcuda.so.1 that tells its version, and fails at everything else."""
 
 import importlib.util
+import json
 import subprocess
 from importlib import metadata
 from pathlib import Path
@@ -25,3 +26,8 @@ def build_driver(folder, cuda_version=13000, needed_by=()):
 def build_driver_for_vllm(folder):
     """With `folder` in LD_LIBRARY_PATH, the official wheel's compiled libraries load."""
     return build_driver(folder, needed_by=Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.so"))
+
+
+def variables_for(card, driver):
+    """With these, `tests.support.fake_cli` runs its engine on the stand-in card. `host.py` describes `card`."""
+    return {"ENGINE": "tests.support.card.host", "CARD": json.dumps(card), "LD_LIBRARY_PATH": str(driver)}

@@ -7,6 +7,7 @@ CARD is JSON: `capability`, `gib`, `kernels` (interpreted or quick), and optiona
 import json
 import multiprocessing
 import os
+import signal
 
 import torch
 
@@ -41,6 +42,11 @@ def put_in(fault):
 
     if fault == "stale padding":
         layout.sequence_starts = lambda positions, padding: (positions == 0) & ~padding
+    elif fault == "hang":  # in the proof's first check, as a kernel that never ends would
+        attend = fast.FastCore.attention
+        fast.FastCore.attention = lambda core, *inputs: (
+            signal.pause() if len(inputs[0]) == 200 else attend(core, *inputs)
+        )
     elif fault == "crash":  # in the proof's first check. As an illegal memory access does, it ends the process.
         attend = fast.FastCore.attention
         fast.FastCore.attention = lambda core, *inputs: os._exit(1) if len(inputs[0]) == 200 else attend(core, *inputs)

@@ -1,0 +1,82 @@
+"""`benchmarks.first_start` at Fev's full size, and rehearsals of `benchmarks.gpu`. They need the `cuda` extra."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.card.driver import CUDA_WHEEL
+from tests.support.server import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CUDA_WHEEL, reason="needs the cuda extra")]
+
+GIB_OF_16_GB, GIB_OF_24_GB = 15, 22
+
+
+def benchmark(name, *arguments, status=0, **env):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    print(result.stdout)
+    assert result.returncode == status, result.stderr
+    return result.stdout
+
+
+def phases(report):
+    """Each phase's operations, compilations and peak GiB."""
+    rows = re.findall(r"^\| (.+?) \| \d+ \| ([\d,]+) \| (\d+) \| ([\d.]+) \|", report, re.MULTILINE)
+    return {name: (int(count.replace(",", "")), int(compiled), float(peak)) for name, count, compiled, peak in rows}
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags"),
+    [
+        (GIB_OF_16_GB, []),
+        (GIB_OF_16_GB, ["--overlays", 32]),
+        (GIB_OF_24_GB, ["--profiling-step"]),
+        (GIB_OF_24_GB, ["--overlays", 8]),
+    ],
+    ids=["16", "16-overlays", "24", "24-overlays"],
+)
+def test_fev_starts_at_full_length(gib, flags):
+    report = benchmark("first_start", "--card-gib", gib, *flags)
+    assert report.endswith("fast core in CUDA graphs, for prompts of up to 16384 tokens.\n")
+    operations, compilations, peaks = zip(*phases(report).values(), strict=True)
+    assert ("vLLM's profiling step" in phases(report)) == ("--profiling-step" in flags)
+    assert sum(compilations) == 6  # each function once, whatever lengths and dtypes vLLM and our checks pass
+    assert sum(operations) < 3e6 and 8 < min(peaks) < max(peaks) - 1
+
+
+@pytest.mark.parametrize("gib", [GIB_OF_16_GB, pytest.param(GIB_OF_24_GB, marks=pytest.mark.variation)])
+def test_the_fallback_starts_at_full_length(gib):
+    report = benchmark("first_start", "--card-gib", gib, "--enforce-eager", "--profiling-step", "--overlays", 2)
+    assert report.endswith("plain core, for prompts of up to 16384 tokens.\n")
+    assert phases(report)["vLLM's profiling step"][0] < 1e6
+
+
+def test_a_step_that_outgrows_the_card_fails_the_start(tmp_path):
+    """The fault: each token of the profiling step becomes a sequence, for which fla allocates 1 MiB."""
+    (tmp_path / "sitecustomize.py").write_text("from fev4b_vllm.backbone import layout; layout.SHORTEST_PROMPT = 1")
+    flags = ("--card-gib", GIB_OF_24_GB, "--profiling-step")
+    report = benchmark("first_start", *flags, status=1, PYTHONPATH=str(tmp_path))
+    assert "FAIL" in report.splitlines()[-1] and phases(report)["vLLM's profiling step"][2] > 24
+
+
+def test_the_gpu_benchmark_rehearses_the_server():
+    report = benchmark("gpu", "--rehearse", "--minutes", 30)
+    assert report.splitlines()[-1].startswith("PASS") and "times our latency" in report
+    assert report.count("The server over HTTP, on the fast core") == report.count("The cores agree") == 2
+
+
+@pytest.mark.parametrize("flag", ["--profile", pytest.param("--backbone", marks=pytest.mark.variation)])
+def test_the_gpu_benchmark_rehearses_the_backbone(flag):
+    """Here Inductor's kernels run too, built for the CPU."""
+    report = benchmark("gpu", "--rehearse", "--minutes", 30, flag)
+    assert report.splitlines()[-1].startswith("PASS") and "vLLM's profiling step" in report
+    assert "times our latency" in report and ("One prompt of 70 tokens" in report) == (flag == "--profile")
+    assert "With 2 overlays" in report and "of one adapter's throughput" in report
+
+
+def test_the_gpu_benchmark_stops_in_time():
+    assert benchmark("gpu", "--rehearse", "--minutes", 0, status=1).splitlines()[-1].startswith("UNFINISHED")
