@@ -70,14 +70,14 @@ def weight_shapes(folder: Path) -> dict[str, list[int]]:
     return {name: shape for shard in shards.values() for name, shape in shard.items()}
 
 
-def weight_dtypes(folder: Path) -> set[str]:
-    """In safetensors' spelling, such as BF16."""
-    dtypes = set()
+def weight_headers(folder: Path) -> list[tuple[str, list[int]]]:
+    """Each tensor's dtype, in safetensors' spelling such as BF16, and its shape."""
+    headers = []
     for path in weight_files(folder):
         if path.name != INDEX:
             with reading(path), safe_open(path, "numpy") as tensors:
-                dtypes |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
-    return dtypes
+                headers += [(each.get_dtype(), each.get_shape()) for each in map(tensors.get_slice, tensors.keys())]
+    return headers
 
 
 def file_size(path: Path) -> int:

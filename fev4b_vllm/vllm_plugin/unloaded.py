@@ -18,9 +18,18 @@ def mark(model: nn.Module) -> set[str]:
         owner = model.get_submodule(name.rpartition(".")[0])
         unchecked = hasattr(owner, "quant_method") and name.endswith(("weight", "bias"))
         if unchecked and parameter.dtype in _MARKABLE and not parameter.is_meta:
-            parameter.data.fill_(math.nan)
+            # No tensor fills the padding, and kernels rely on its zeros. An expert's first element is never padding.
+            part = parameter.data.view(len(parameter), -1)[:, 0] if _has_padded_experts(owner) else parameter.data
+            part.fill_(math.nan)
             marked.add(name)
     return marked
+
+
+def _has_padded_experts(layer: nn.Module) -> bool:
+    return (moe := getattr(layer, "moe_config", None)) is not None and (
+        moe.hidden_dim != moe.hidden_dim_unpadded
+        or moe.intermediate_size_per_partition != moe.intermediate_size_per_partition_unpadded
+    )
 
 
 def unloaded(model: nn.Module, marked: set[str], reported: set[str] | None) -> list[str]:

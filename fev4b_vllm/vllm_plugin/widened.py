@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import (
 
 from fev4b_vllm.backbone.projection import widened_linear
 
-# Nearly all of a model. Others, such as routers and convolutions, may use their weight without `apply`.
+# Nearly all of a model. Others, such as routers, may use their weight without `apply`.
 _LARGE_LAYERS = (QKVParallelLinear, MergedColumnParallelLinear, RowParallelLinear)
 
 
@@ -27,6 +27,8 @@ class _Widened(UnquantizedLinearMethod):
 def keep_matrices_in_bf16(model: nn.Module) -> None:
     """Call it before the weights are loaded."""
     for layer in model.modules():
-        if type(layer) in _LARGE_LAYERS and type(layer.quant_method) is UnquantizedLinearMethod:
+        is_large = type(layer) in _LARGE_LAYERS and type(layer.quant_method) is UnquantizedLinearMethod
+        # Mamba2's convolution is of these types too, but is read through a view of its first weight.
+        if is_large and layer.weight.ndim == 2:
             layer.weight.data = torch.empty_like(layer.weight, dtype=torch.bfloat16)
             layer.quant_method = _Widened()

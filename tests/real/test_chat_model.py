@@ -9,7 +9,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from hypothesis import given
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Mamba2Config
 
 from fev4b_vllm import Fev4B
 from fev4b_vllm.api.schema import validate_request
@@ -145,6 +145,19 @@ def test_compiled_and_without_max_position_embeddings(tiny, tokenizer, tmp_path)
     flags = ("--dtype", "float32", "--no-enforce-eager", "--keep-lean")
     with Server(REAL, "--model-dir", tiny, *flags, *PATIENT, env=caches) as server:
         assert f"compiled, prompts of up to {LlamaConfig().max_position_embeddings} tokens" in server.log
+        responses = server.decide_at_once(requests)
+    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+    assert_parity(responses, [next_token_probabilities(model, tokenizer, each) for each in requests], FP32_LIMIT)
+
+
+@pytest.mark.slow
+@pytest.mark.variation
+def test_a_model_with_a_recurrent_state_and_no_attention(tiny, tokenizer):
+    sizes = {"hidden_size": 128, "num_heads": 4, "n_groups": 1, "state_size": 64, "chunk_size": 64}
+    config = Mamba2Config(vocab_size=49152, initializer_range=0.1, num_hidden_layers=2, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tiny)
+    requests = random_requests(4)
+    with Server(REAL, "--model-dir", tiny, "--dtype", "float32", "--keep-lean", *PATIENT) as server:
         responses = server.decide_at_once(requests)
     model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
     assert_parity(responses, [next_token_probabilities(model, tokenizer, each) for each in requests], FP32_LIMIT)

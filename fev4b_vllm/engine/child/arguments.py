@@ -26,7 +26,7 @@ def engine_arguments(
         dtype=kind.dtype,
         max_model_len=lengths.prompt,
         max_num_batched_tokens=lengths.step,
-        max_num_seqs=settings.max_num_seqs,
+        max_num_seqs=min(settings.max_num_seqs, lengths.step),  # vLLM refuses more prompts than tokens
         enable_chunked_prefill=False,
         enable_prefix_caching=False,
         gpu_memory_utilization=0.01,  # with the cache's size given, this only sets how much must be free at start

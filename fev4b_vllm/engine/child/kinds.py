@@ -1,11 +1,14 @@
 """The two kinds of model, and all that differs between them when vLLM is set up."""
 
+import math
+import re
 from dataclasses import asdict
 from typing import Any, Protocol
 
 import torch
 from transformers import AutoConfig
-from vllm.config.model import ModelArchConfigConvertorBase
+from vllm.config import AttentionConfig
+from vllm.config.model import MODEL_ARCH_CONFIG_CONVERTORS, ModelArchConfigConvertorBase
 
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.layout import BUCKETS
@@ -21,6 +24,7 @@ from fev4b_vllm.vllm_plugin import ARCHITECTURE, chat_model
 
 _KV_BLOCK_TOKENS = 128
 _ALLOCATOR_SLACK = 1.25
+_FIRST_MAMBA = ("mamba", "falcon_mamba", "jamba")  # model types whose scan has only a CUDA kernel
 
 
 class Kind(Protocol):
@@ -87,7 +91,9 @@ class Decision:
         return {
             "hf_overrides": {"architectures": [ARCHITECTURE]},
             "additional_config": {"fev4b": ours},
-            "kv_cache_memory_bytes": 1,  # there is no cache. Any size keeps vLLM from setting memory aside for one.
+            # There is no cache, so vLLM never sizes one. Given any size, the CPU worker skips its warm-up, a whole step
+            # of the longest prompt, and the GPU worker's profiling step asks for no share of the card.
+            "kv_cache_memory_bytes": 1,
         }
 
     def _without_values(self) -> Backbone:
@@ -110,46 +116,66 @@ class Chat:
     fast_core = False
 
     def __init__(self, model: Model, settings: EngineSettings, device: Device) -> None:
-        self._model, self._settings = model, settings
+        self._model, self._settings, self._device = model, settings, device
         config = AutoConfig.from_pretrained(model.weights_dir, trust_remote_code=False)
-        self._config = config.get_text_config()
-        # Configs name it in many ways, or leave it to a default of their class.
-        self.max_positions: float = ModelArchConfigConvertorBase(config, self._config).derive_max_model_len_and_key()[0]
+        # Configs name their sizes in many ways, or leave them to a default of their class.
+        convertor = MODEL_ARCH_CONFIG_CONVERTORS.get(config.model_type, ModelArchConfigConvertorBase)
+        self._sizes = convertor(config, config.get_text_config()).convert()
+        if not device.is_gpu and config.model_type in _FIRST_MAMBA:
+            raise StartupError(f"vLLM's CPU build can't run {model.architecture}. Use a GPU, or another model.")
+        if not device.is_gpu and self._sizes.num_experts and settings.data_parallel_size > 1:
+            raise StartupError("A mixture of experts can't run with --data-parallel-size on a CPU. Leave it out.")
+        self.max_positions: float = self._sizes.derived_max_model_len_and_key[0]
         self.dtype = _dtype(settings, device)
         self.eager = not device.is_gpu if settings.eager is None else settings.eager
         self.execution = "eager" if self.eager else "compiled"
-        self.marks_per_step: int = self._config.num_hidden_layers if self.eager else 1
+        self.marks_per_step: int = self._sizes.total_num_hidden_layers if self.eager else 1
         self._itemsize: int = getattr(torch, self.dtype).itemsize
-        self._stored_bytes = sum(map(files.file_size, files.weight_files(model.weights_dir)))
-        self._stored_in_bf16 = files.weight_dtypes(model.weights_dir) == {"BF16"}
-        self._widened = self.dtype == "float32" and self._stored_in_bf16 and self.eager and not settings.quantization
+        tensors = files.weight_headers(model.weights_dir)
+        in_bf16 = all(dtype == "BF16" for dtype, _ in tensors)
+        self._widened = self.dtype == "float32" and in_bf16 and self.eager and not settings.quantization
+        self._weight_bytes = sum(math.prod(shape) * self._loaded_bits(dtype, shape) for dtype, shape in tensors) // 8
 
     def tensor_bytes(self, step_tokens: int) -> int:
-        stored = self._stored_bytes
-        if self._settings.quantization:
-            loaded = stored // 4  # at the least
-        elif self._stored_in_bf16:
-            loaded = stored if self._widened else stored * self._itemsize // 2
-        else:
-            loaded = stored // 2  # at the least: FP32, served in 16 bits
-        working: int = step_tokens * 20 * self._config.hidden_size * self._itemsize  # an MLP's, four times as wide
-        return (loaded + working) // self._settings.tensor_parallel_size + self._cache_bytes(step_tokens)
+        # The graphs keep the memory of their largest step for themselves.
+        tokens = step_tokens + (min(step_tokens, BUCKETS[-1]) if self._device.is_gpu and not self.eager else 0)
+        working: int = tokens * 20 * self._sizes.hidden_size * self._itemsize  # an MLP's, four times as wide
+        return (self._weight_bytes + working) // self._settings.tensor_parallel_size + self._cache_bytes(step_tokens)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
         architecture = self._model.architecture
         return {
             "hf_overrides": {"head_dtype": "model"},
             "model_class_overrides": {architecture: f"{chat_model.__name__}:{architecture}"},
+            "worker_cls": "fev4b_vllm.vllm_plugin.chat_worker.ChatWorker",
             "additional_config": {"fev4b": {"widened": self._widened}},
             "quantization": self._settings.quantization,
             "kv_cache_memory_bytes": self._cache_bytes(step_tokens),
+            **self._without_flashinfer(),
         }
 
+    def _loaded_bits(self, dtype: str, shape: list[int]) -> int:
+        """For each element of a stored tensor."""
+        if self._widened or dtype not in ("BF16", "F16", "F32", "F64"):
+            return int(bits[0]) if (bits := re.search(r"\d+", dtype)) else 8  # as it is stored
+        is_linear_layer = len(shape) > 1 and shape[0] < self._sizes.vocab_size  # not the embeddings or the LM head
+        return 8 if self._settings.quantization and is_linear_layer else 8 * self._itemsize
+
     def _cache_bytes(self, step_tokens: int) -> int:
-        """Keys and values for one step, with a few part-filled blocks."""
-        config = self._config
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        width = max(1, heads // self._settings.tensor_parallel_size) * head_size
-        token: int = 2 * config.num_hidden_layers * width * self._itemsize
+        """Keys and values for one step, with a few part-filled blocks. The worker adds what its layers need besides."""
+        sizes = self._sizes
+        heads = max(1, sizes.total_num_kv_heads // self._settings.tensor_parallel_size)
+        vectors = 1 if sizes.is_deepseek_mla else 2 * heads
+        token: int = sizes.total_num_hidden_layers * vectors * sizes.head_size * self._itemsize
         return token * (step_tokens + 4 * _KV_BLOCK_TOKENS)
+
+    def _without_flashinfer(self) -> dict[str, Any]:
+        """vLLM prefers FlashInfer for some layers and cards, and it downloads and compiles kernels at start-up."""
+        if not self._device.capability:
+            return {}
+        prefers_it = self._device.capability[0] == 10 and not self._sizes.is_deepseek_mla
+        # Even to rule out TensorRT-LLM's attention, vLLM would contact the host that its kernels come from.
+        attention = AttentionConfig(backend="TRITON_ATTN" if prefers_it else None, use_trtllm_attention=False)
+        quantized = self._settings.quantization or self._sizes.quantization_config  # Triton lacks some formats
+        experts = "auto" if quantized else "triton"
+        return {"attention_config": attention, "gdn_prefill_backend": "triton", "moe_backend": experts}
