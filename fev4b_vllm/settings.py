@@ -137,7 +137,7 @@ class EngineSettings(Settings):
     def _no_contradiction(self) -> Self:
         if self.execution and self.enforce_eager is not None:
             raise ValueError("--execution and --enforce-eager choose the same thing. Give one of them.")
-        if self.first_gpu and self.distributed_executor_backend == "ray":
+        if self.first_gpu and self.on_ray:
             raise ValueError("Ray chooses the GPUs itself. Leave --device out.")
         return self
 
@@ -148,6 +148,10 @@ class EngineSettings(Settings):
     @property
     def first_gpu(self) -> int:
         return int((self.device or "").partition(":")[2] or 0)
+
+    @property
+    def on_ray(self) -> bool:
+        return self.distributed_executor_backend == "ray"
 
     @property
     def workers(self) -> int:

@@ -9,6 +9,7 @@ from fev4b_vllm.progress import FOLDER_VARIABLE
 from fev4b_vllm.settings import EngineSettings
 
 PLUGIN = "fev4b_vllm"
+RAY_VARIABLE = "FEV4B_ON_RAY"
 
 # A socket's path has at most 107 bytes. Our folder's name takes 15 of them, and vLLM's file name 37.
 _LONGEST_TMPDIR = 55
@@ -31,7 +32,9 @@ def engine_environment(settings: EngineSettings, folder: Path) -> dict[str, str]
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # it would download and compile kernels at start-up
     }
     environment = defaults | os.environ
-    if environment["VLLM_HOST_IP"] == "127.0.0.1":
+    if settings.on_ray:  # vLLM copies nearly all of this to the other hosts, where loopback leads nowhere
+        environment |= ray_variables()
+    elif environment["VLLM_HOST_IP"] == "127.0.0.1":
         environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | environment
     environment |= {
         "VLLM_NO_USAGE_STATS": "1",
@@ -47,11 +50,28 @@ def engine_environment(settings: EngineSettings, folder: Path) -> dict[str, str]
     environment.pop("FEV_API_KEY", None)
     if "VLLM_PLUGINS" in environment:
         environment["VLLM_PLUGINS"] += f",{PLUGIN}"
-    checkout = Path(__file__).parents[2]
-    if (checkout / "server.py").exists() and (checkout / "templates").exists():
+    if checkout := find_checkout():
         # The engine must run this code, not an older installed copy.
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), environment.get("PYTHONPATH")]))
     return environment
+
+
+def ray_variables() -> dict[str, str]:
+    return {
+        # Without an address, Ray would start a cluster of its own, which listens on every interface.
+        "RAY_ADDRESS": os.environ.get("RAY_ADDRESS") or "auto",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Under `uv run`, Ray would upload the working directory, and build an environment from it on each host.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_COLOR_PREFIX": "0",  # of the lines that workers log
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it logs every orderly stop as a crash
+        RAY_VARIABLE: "1",
+    }
+
+
+def find_checkout() -> Path | None:
+    folder = Path(__file__).parents[2]
+    return folder if (folder / "server.py").exists() and (folder / "templates").exists() else None
 
 
 def _gpus_from(first: int, count: int) -> str:

@@ -3,22 +3,26 @@
 import ctypes
 import os
 import shutil
+import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from fev4b_vllm.engine.environment import PLUGIN
+from fev4b_vllm.engine.environment import PLUGIN, ray_variables
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.settings import EngineSettings
 
 # We use the internals of both, so other versions may give wrong answers.
 VLLM_VERSION = "0.32.0"
 FLA_VERSION = "0.6.2"
+RAY_VERSION = "2.61.0"  # the tested one; others are accepted
 
 _ENTRY_POINT = "fev4b_vllm.vllm_plugin:register"
 _INSTALL = 'In the checkout, run `pip install ".[cuda]"` for an NVIDIA GPU, or `uv sync --extra cpu` without one.'
 _DRIVERS = {12: 525, 13: 580}  # the first driver of each major version of CUDA
+_RAY_SECONDS = 30  # Ray itself tries a dead address for many minutes
 
 
 def check_requirements(settings: EngineSettings) -> None:
@@ -48,6 +52,8 @@ def _problems(settings: EngineSettings) -> Iterator[str]:
 def _cpu_problems(settings: EngineSettings) -> Iterator[str]:
     if settings.device not in (None, "cpu"):
         yield f"--device={settings.device} needs vLLM's CUDA build, and the CPU build is installed. {_INSTALL}"
+    if settings.on_ray:
+        yield "--distributed-executor-backend=ray needs vLLM's CUDA build. With the CPU build, leave it out."
     if _library("libnuma.so.1") is None:
         yield "vLLM's CPU build needs libnuma. Install it: `apt install libnuma1`, or `dnf install numactl-libs`."
     if not shutil.which("lscpu"):
@@ -68,6 +74,37 @@ def _cuda_problems(settings: EngineSettings) -> Iterator[str]:
     if not (headers := Path(sysconfig.get_path("include", "posix_prefix"))).joinpath("Python.h").exists():
         package = f"python{sysconfig.get_python_version()}-dev"
         yield f"Triton needs Python's headers, and {headers} has none. Install them (`apt install {package}`)."
+    if settings.on_ray:
+        yield from _ray_problems(settings.workers)
+
+
+def _ray_problems(workers: int) -> Iterator[str]:
+    """vLLM would wait half an hour for missing GPUs, in silence."""
+    if _version("ray") is None:
+        yield f"--distributed-executor-backend=ray needs Ray. On each host, run `pip install ray=={RAY_VERSION}`."
+        return
+    advice = "Start one that includes this host (`ray start`), or check RAY_ADDRESS and `ray status`."
+    try:
+        free = _free_gpus_in_ray(workers)
+    except subprocess.TimeoutExpired:
+        yield f"No Ray cluster answered in {_RAY_SECONDS} s. {advice}"
+    except subprocess.CalledProcessError as error:
+        reason = error.stderr.strip().rpartition("\n")[2]
+        yield f"There is no Ray cluster to join. {advice} Ray says: {reason}"
+    else:
+        if free < workers:
+            yield (
+                f"--tensor-parallel-size times --data-parallel-size is {workers}, and the free GPUs in the Ray cluster "
+                f"are {free}. Lower them, or add hosts. `ray status` shows what is in use."
+            )
+
+
+def _free_gpus_in_ray(wanted: int) -> int:
+    """In a process of its own, since joining a cluster installs threads and signal handlers."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("ray_gpus.py")), str(wanted)]
+    environment = os.environ | ray_variables()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_RAY_SECONDS, check=True)
+    return int(done.stdout.split()[-1])
 
 
 def _driver_problems() -> Iterator[str]:

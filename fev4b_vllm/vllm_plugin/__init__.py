@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 
+from fev4b_vllm.engine.environment import RAY_VARIABLE, find_checkout
 from fev4b_vllm.logs import log_to_stderr
 from fev4b_vllm.orphans import ENGINE_VARIABLE, end_group_after
 
@@ -21,3 +22,20 @@ def register() -> None:
     if ENGINE_VARIABLE in os.environ and (parent := multiprocessing.parent_process()):
         log_to_stderr()
         end_group_after(parent.join)  # for a `pkill -9` that takes the server and the host at once
+
+    if RAY_VARIABLE in os.environ:
+        _prepare_for_ray()
+
+
+def _prepare_for_ray() -> None:
+    import ray
+
+    if not ray.is_initialized():  # the engine, which is about to join the cluster
+        # Ray puts our working directory first on its workers' import path, whatever PYTHONSAFEPATH says.
+        os.chdir(find_checkout() or "/")
+        return
+    log_to_stderr()
+    # vLLM doesn't pass this one on, and without it would probe a public address.
+    os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
+    if not os.path.isdir(os.environ.get("VLLM_RPC_BASE_PATH", "")):  # only the server's host has the folder
+        os.environ.pop("VLLM_RPC_BASE_PATH", None)
