@@ -117,6 +117,7 @@ def _cached_hub_id(folder: Path) -> str | None:
 
 
 def download(hub_id: str, revision: str | None, wanted: list[str] = HUB_FILES, leave_out: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if logs_json():
