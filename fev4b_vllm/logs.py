@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 _OURS = logging.getLogger("fev4b_vllm")
-# How our own lines and vLLM's begin: perhaps the process, perhaps the time, and the level.
-_LINE_HEAD = re.compile(r"(?:\(\S+ pid=\d+\) )?(?:[\d-]+ [\d:,]+ )?(DEBUG|INFO|WARNING|ERROR|CRITICAL) ")
+# How our own lines and vLLM's begin: perhaps the process (with its host, on Ray), perhaps the time, and the level.
+_LINE_HEAD = re.compile(r"(?:\(\S+ pid=\d+(?:, ip=\S+)?\) )?(?:[\d-]+ [\d:,]+ )?(DEBUG|INFO|WARNING|ERROR|CRITICAL) ")
 
 
 class _JsonLines(logging.Formatter):

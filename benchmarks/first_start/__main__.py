@@ -95,6 +95,8 @@ def main() -> int:
             verdict = f"FAIL: {error}"
         if calls := list(map(json.loads, (folder / "calls").read_text().splitlines())):
             print_phases(calls)
+            if calls[-1]["peak_bytes"] > card["tensor_bytes"]:
+                verdict = f"FAIL: it runs out of memory in this phase: {calls[-1]['phase']}."
     print(f"On a card of {arguments.card_gib:g} GiB, {verdict}")
     return 0 if verdict.startswith("PASS") else 1
 

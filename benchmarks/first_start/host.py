@@ -36,7 +36,8 @@ class PhaseFromLog(logging.Handler):
     """The engine logs a line as each of its checks begins. The workers file their calls under that line."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        (FOLDER / "phase").write_text(record.getMessage().partition(" of overlay-")[0])
+        (FOLDER / "next-phase").write_text(record.getMessage().partition(" of overlay-")[0])
+        (FOLDER / "next-phase").replace(FOLDER / "phase")  # a worker may be reading it
 
 
 def record_calls(owner: type, method: str, phase: str | None = None) -> None:

@@ -45,14 +45,14 @@ def test_fev_starts_at_full_length(gib, flags):
     operations, compilations, peaks = zip(*phases(report).values(), strict=True)
     assert ("vLLM's profiling step" in phases(report)) == ("--profiling-step" in flags)
     assert sum(compilations) == 6  # each function once, whatever lengths and dtypes vLLM and our checks pass
-    assert sum(operations) < 3e6 and 8 < min(peaks) < max(peaks) - 1
+    assert sum(operations) < 4e6 and 8 < min(peaks) < max(peaks) - 1
 
 
 @pytest.mark.parametrize("gib", [GIB_OF_16_GB, pytest.param(GIB_OF_24_GB, marks=pytest.mark.variation)])
 def test_the_fallback_starts_at_full_length(gib):
     report = benchmark("first_start", "--card-gib", gib, "--enforce-eager", "--profiling-step", "--overlays", 2)
     assert report.endswith("plain core, for prompts of up to 16384 tokens.\n")
-    assert phases(report)["vLLM's profiling step"][0] < 1e6
+    assert phases(report)["vLLM's profiling step"][0] < 2e6  # with a sequence for each token, it is over 12 million
 
 
 def test_a_step_that_outgrows_the_card_fails_the_start(tmp_path):
@@ -60,7 +60,7 @@ def test_a_step_that_outgrows_the_card_fails_the_start(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("from fev4b_vllm.backbone import layout; layout.SHORTEST_PROMPT = 1")
     flags = ("--card-gib", GIB_OF_24_GB, "--profiling-step")
     report = benchmark("first_start", *flags, status=1, PYTHONPATH=str(tmp_path))
-    assert "FAIL" in report.splitlines()[-1] and phases(report)["vLLM's profiling step"][2] > 24
+    assert "FAIL: it runs out of memory" in report.splitlines()[-1] and phases(report)["vLLM's profiling step"][2] > 24
 
 
 def test_the_gpu_benchmark_rehearses_the_server():

@@ -1,10 +1,6 @@
 """--distributed-executor-backend ray, on two Ray nodes with stand-in cards. vLLM's CPU build has no Ray executor."""
 
-import importlib.util
-import json
 import os
-from importlib import metadata
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,14 +8,13 @@ import pytest
 from fev4b_vllm import StartupError
 from fev4b_vllm.engine.requirements import check_requirements
 from fev4b_vllm.settings import EngineSettings
-from tests.support.card.driver import build_driver
+from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm, variables_for
 from tests.support.package import TINY, build_package
 from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
 from tests.support.ray_cluster import HEAD, OTHER, Cluster, isolated
 from tests.support.reference import Reference
 from tests.support.server import FAKE, PATIENT, ROOT, Server, is_gone, noul_request, wait_for
 
-CUDA_WHEEL = any("cpu" not in each.version for each in metadata.distributions(name="vllm"))
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CUDA_WHEEL, reason="needs the cuda extra")]
 
 CARD = {"capability": (9, 0), "gib": 79, "kernels": "quick", "fp32": True}
@@ -34,14 +29,13 @@ def tiny(tmp_path):
 
 @pytest.fixture
 def card(tmp_path):
-    libraries = Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.so")
     (tmp_path / "driver").mkdir()
-    return {"CARD": json.dumps(CARD), "LD_LIBRARY_PATH": str(build_driver(tmp_path / "driver", needed_by=libraries))}
+    return variables_for(CARD, build_driver_for_vllm(tmp_path / "driver"))
 
 
 def serve(tiny, card, cluster, *flags):
     """From the model's folder, whose code no worker may import."""
-    env = card | {"ENGINE": "tests.support.card.host", "PYTHONPATH": str(ROOT), "FEV_API_KEY": "secret"}
+    env = card | {"PYTHONPATH": str(ROOT), "FEV_API_KEY": "secret"}
     env |= {"TMPDIR": str(cluster.server_tmp), "RAY_TMPDIR": os.environ["TMPDIR"]}
     flags = ["--model-dir", tiny, "--max-model-len", 512, "--stall-timeout", 600, *PATIENT, *flags]
     return Server(FAKE, *flags, env=env, cwd=tiny)

@@ -16,7 +16,7 @@ from tests.support.card.graphs import refuse_waiting
 
 _BLOCK = 512  # CUDA's allocator rounds every size up to this
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_DECLINED = object()
+_VIEW, _REAL = object(), object()  # plans for the operations that run as usual
 
 
 class Hollow(TorchDispatchMode):
@@ -47,11 +47,13 @@ class Hollow(TorchDispatchMode):
         if self.capturing:
             refuse_waiting(operation)
         inputs = []
-        signature = operation, _described(args, inputs), _described(kwargs, inputs)
-        plan = _DECLINED
+        signature = operation, _described(args, inputs), _described(kwargs, inputs) if kwargs else None
+        plan = _REAL
         if any(each.dtype.is_floating_point for each in inputs) and (plan := self._plans.get(signature)) is None:
             plan = self._plans[signature] = _plan(operation, args, kwargs)
-        if plan is not _DECLINED:
+        if plan is _VIEW:
+            return operation(*args, **kwargs)
+        if plan is not _REAL:
             return self._allocate(plan, inputs)
         result = operation(*args, **kwargs)
         given = {each.untyped_storage()._cdata for each in inputs}
@@ -94,7 +96,7 @@ def _described(value, tensors):
     if isinstance(value, Tensor):
         tensors.append(value)
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple([_described(each, tensors) for each in value])
     if isinstance(value, dict):
         return tuple(value), _described(list(value.values()), tensors)
@@ -108,12 +110,9 @@ def _tensors_in(value):
 
 
 def _plan(operation, args, kwargs):
-    """What the operation returns: a meta tensor for each new result, and an index for an input that it overwrites.
-
-    A view costs nothing, so it is declined here, and runs as usual.
-    """
+    """What the operation returns: a meta tensor for each new result, and an index for an input that it overwrites."""
     if torch.Tag.inplace_view in operation.tags or operation.overloadpacket.__name__ in ("item", "_local_scalar_dense"):
-        return _DECLINED
+        return _REAL
     inputs = []
 
     def on_meta(value):
@@ -130,7 +129,7 @@ def _plan(operation, args, kwargs):
     aliased = [each for each in _tensors_in(result) if each.untyped_storage()._cdata in storages]
     if aliased and operation._schema.is_mutable:
         return storages.index(result.untyped_storage()._cdata)
-    return _DECLINED if aliased else result
+    return _VIEW if aliased else result
 
 
 def hollow_kernels(hollow, patch=setattr):
