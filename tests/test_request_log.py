@@ -1,6 +1,7 @@
 """Callers' ids, Server-Timing, and the log as text and as JSON."""
 
 import json
+import logging
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fev4b_vllm import logs
 from fev4b_vllm.http.exchange import Exchange
 from tests.support.server import REAL, noul_request, post_bytes, read_response, wait_for
 
@@ -116,3 +118,12 @@ def test_a_failed_start_is_json_too():
     result = subprocess.run(REAL, env=os.environ | {"FEV_LOG_FORMAT": "json"}, capture_output=True, text=True)
     *_, last = map(json.loads, result.stderr.splitlines())
     assert (result.returncode, last["level"]) == (2, "ERROR") and "--model-dir" in last["message"]
+
+
+def test_a_ray_workers_line_keeps_its_level(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("fev4b_vllm"), "propagate", True)
+    ours, theirs = os.pipe()
+    os.write(theirs, b"(RayWorkerProc pid=7, ip=127.0.0.3) 2026-01-01 10:00:00,000 ERROR out of memory\n")
+    os.close(theirs)
+    logs._log_lines(ours)
+    assert [(record.levelname, record.message) for record in caplog.records] == [("ERROR", "out of memory")]
