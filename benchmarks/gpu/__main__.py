@@ -19,13 +19,14 @@ import torch
 
 from benchmarks.gpu.sizes import REAL, REHEARSAL
 from fev4b_vllm.backbone.layout import BUCKETS
+from fev4b_vllm.errors import StartupError
 from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm, variables_for
 
 _TIDY_SECONDS = 20  # to stop the server, and delete the weights
 
 
-class OutOfTime(BaseException):
-    """Not an Exception, which a library might catch."""
+class OutOfTime(KeyboardInterrupt):
+    """asyncio's callbacks would swallow any other kind of exception."""
 
 
 def main() -> int:
@@ -47,6 +48,8 @@ def main() -> int:
             verdict = "PASS" if _run(arguments, Path(scratch), started + seconds) else "FAIL"
         except OutOfTime:
             verdict = "\nUNFINISHED (raise --minutes)"
+        except StartupError as error:
+            verdict = f"\n{error}\nFAIL"
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     print(f"{verdict}, after {time.monotonic() - started:.0f} s")

@@ -44,7 +44,7 @@ class Scorer(Protocol):
         """Run each prompt once. Cancelling drops those that haven't started."""
 
     async def peak_gpu_bytes(self) -> int | None:
-        """The most memory that tensors have held on one card of the first replica. None on a CPU."""
+        """The most memory that torch has held on one card of the first replica. None on a CPU."""
 
     async def wait_dead(self) -> None:
         """Return when the engine has died."""

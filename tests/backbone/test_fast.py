@@ -164,9 +164,12 @@ def test_a_right_core_passes_in_every_bucket(prove, buckets):
     assert replayed == set(buckets) - {32}  # only the watchdog's prompt is that short
 
 
-def test_a_difference_between_identical_runs_is_reported(prove, monkeypatch):
+@pytest.mark.parametrize("bucket", [96, 256])
+def test_a_difference_between_identical_runs_is_reported(prove, monkeypatch, bucket):
     torch.manual_seed(0)
-    change_attention(monkeypatch, lambda output, *_: output * (1 + 0.01 * torch.randn_like(output)))
+    change_attention(
+        monkeypatch, lambda output, *_: output * (1 + 0.01 * (len(output) == bucket) * torch.randn_like(output))
+    )
     assert prove()[0].noise > REPEATS_MAY_DIFFER
 
 

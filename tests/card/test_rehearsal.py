@@ -124,7 +124,7 @@ def test_check_reports_the_fast_core(tiny, driver, tmp_path):
     result = subprocess.run([*command, "--concurrency", "2"], env=env, cwd=ROOT, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0 and result.stdout.splitlines()[-1].startswith("PASS"), result.stderr
-    assert "fast core in CUDA graphs" in result.stdout and "of tensors on a GPU" in result.stdout
+    assert "fast core in CUDA graphs" in result.stdout and "held by torch on a GPU" in result.stdout
     assert re.search(
         r"by [0-3]\.\d% of the logits' spread, and the limit is 10%; identical runs are equal", result.stdout
     )

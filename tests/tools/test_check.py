@@ -92,7 +92,7 @@ def test_a_request_that_is_not_the_packages_own_is_left_out(check, recorded):
     shutil.copy(EXAMPLES / "typed-request.json", recorded / EXAMPLE)
     status, report = check(recorded)
     assert (status, report["answers"]["comparison"]["requests"]) == (0, 5)
-    assert report["answers"]["notes"][0].startswith(f"{EXAMPLE} is left out")
+    assert report["answers"]["notes"][0] == f"{EXAMPLE} is left out, since it isn't as the package's manifest lists it."
 
 
 @pytest.mark.parametrize("content", ["", "not JSON", "[1]", '{"id": "row-0", "response": {"answers": {}}}'])
@@ -102,6 +102,7 @@ def test_answers_that_cannot_be_read_are_no_pass_and_no_crash(check, recorded, c
     write_manifest(recorded)
     status, report = check(recorded)
     assert (status, report["verdict"], len(report["answers"]["notes"])) == (0, "unconfirmed", 2)
+    assert str(recorded) not in json.dumps(report)
 
 
 def test_a_hub_id_fetches_the_recorded_answers_too(recorded, tmp_path):

@@ -40,7 +40,7 @@ class Proof:
     async def run(self) -> Parity:
         """Raises `FastPathFailed` at the first difference that is too large."""
         differences = [await self._not_replayed()]
-        noise = max(await self._padding_after_longer_steps(), await self._changed_neighbours())
+        noise = max(await self._padding_after_longer_steps(), await self._changed_neighbours(), await self._repeat())
         for bucket in sorted(self.buckets, reverse=True):  # so that each is padded with what a longer step left
             if bucket - _PADDING >= SHORTEST_PROMPT:
                 differences.append(await self._against_plain("replayed", self._filling(bucket - _PADDING)))
@@ -76,6 +76,12 @@ class Proof:
             prompts = [neighbour, _end_of(self.subject, 70), neighbour]
             results.append((await self._step(prompts))[1])
         return _require_unmoved("neighbour", prompts, *results)
+
+    async def _repeat(self) -> float:
+        """In the largest bucket, since a race may need many blocks of a kernel to show."""
+        prompts = self._filling(max(self.buckets) - _PADDING)
+        first, second = [await self._step(prompts) for _ in range(2)]
+        return max(_require("repeated", prompts, each, CORES_MAY_DIFFER) for each in map(difference, first, second))
 
     def _filling(self, tokens: int) -> list[Prompt]:
         """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""

@@ -1,5 +1,6 @@
 """The answers that Fev's author recorded with the reference server, as the package holds them."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from fev4b_vllm.errors import FevError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import download
+from fev4b_vllm.model.package import read_manifest
 from fev4b_vllm.settings import ModelSettings
 from fev4b_vllm.tools.compare import Replay, side_of
 from fev4b_vllm.tools.settings import InputSettings
@@ -53,15 +55,22 @@ def recorded_answers(model: Model, settings: ModelSettings) -> Recorded:
         if missing := next((name for name in (requests, answers) if not (root / name).is_file()), None):
             recorded.notes.append(f"The package has no {missing}.")
             continue
+        # A clone of this project has an examples/typed-request.json too, with another request in it.
+        if foreign := next((name for name in (requests, answers) if not _is_listed(root, name)), None):
+            recorded.notes.append(f"{foreign} is left out, since it isn't as the package's manifest lists it.")
+            continue
         try:
-            # A clone of this project has an examples/typed-request.json too, with another request in it.
-            files.hash_listed_files([root / requests, root / answers], root / "manifest.json")
             with files.reading(root / answers):
                 responses = read_responses((root / answers).read_bytes())
                 recorded.replays += _joined(root / requests, responses)
         except FevError as error:
-            recorded.notes.append(f"{requests} is left out: {error}")
+            recorded.notes.append(f"{requests} is left out: {error}".replace(f"{root}/", ""))
     return recorded
+
+
+def _is_listed(root: Path, name: str) -> bool:
+    _, listed = read_manifest(root)
+    return bool(listed.get(name, {}).get("sha256") == hashlib.sha256((root / name).read_bytes()).hexdigest())
 
 
 def _why_they_dont_apply(model: Model, settings: ModelSettings) -> str | None:

@@ -41,9 +41,7 @@ def _engine(engine: Mapping[str, Any] | None) -> Iterator[Line]:
     if parity := engine["parity"]:
         margin = f"{parity['difference']:.1%} of the logits' spread, and the limit is {parity['limit']:.0%}"
         repeats = f"differ by {parity['noise']:.3%}, and should not" if parity["noise"] else "are equal"
-        yield "cores", f"the fast one differs from the plain one by {margin}; identical runs {repeats}"
-    else:
-        yield "cores", "no margin to report, since the fast core doesn't serve"
+        yield "parity", f"the fast core differs from the plain one by {margin}; identical runs {repeats}"
 
 
 def _answers(answers: Mapping[str, Any]) -> Iterator[Line]:
@@ -58,7 +56,7 @@ def _answers(answers: Mapping[str, Any]) -> Iterator[Line]:
             mean, largest = found["difference"]["mean"], found["difference"]["max"]
             yield (
                 "",
-                f"{found['probabilities']} probabilities differ by {mean:.4f} on average, and {largest:.4f} at most",
+                f"{found['probabilities']} probabilities differ by {mean:.2g} on average, and {largest:.2g} at most",
             )
         for row in found["worst_rows"][:1]:
             yield "", f"the largest difference is in {row['id']}, question {row['question']}"
@@ -69,7 +67,7 @@ def _answers(answers: Mapping[str, Any]) -> Iterator[Line]:
 
 
 def _memory(peak: Mapping[str, int]) -> Line:
-    on_the_gpu = f"{peak['gpu'] / _GIB:.1f} GiB of tensors on a GPU, and " if peak["gpu"] is not None else ""
+    on_the_gpu = f"{peak['gpu'] / _GIB:.1f} GiB held by torch on a GPU, and " if peak["gpu"] is not None else ""
     return "memory", f"at the peak, {on_the_gpu}{peak['ram'] / _GIB:.1f} GiB of RAM"
 
 

@@ -86,7 +86,6 @@ async def _compare(decider: Decider, replays: Sequence[Replay], report: dict[str
 async def _time(
     decider: Decider, settings: CheckSettings, requests: Sequence[DecisionRequest], report: dict[str, Any]
 ) -> None:
-    logger.info("Timing %s", "your requests" if requests else "requests of several lengths")
     stopwatch = Stopwatch(decider, settings)
     report["speed"] = {"rows": stopwatch.rows, "notes": stopwatch.notes}
     await (stopwatch.time_requests(requests) if requests else stopwatch.time_lengths())

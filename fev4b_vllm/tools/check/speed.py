@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +13,11 @@ from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.tools.settings import CheckSettings
 from fev4b_vllm.tools.timing import closed_loop
 
+logger = logging.getLogger(__name__)
+
 _LENGTHS = (128, 512, 2048)  # and the longest that the engine takes
 _CLIENTS = 32
-_PATIENCE_SECONDS = 30  # by the warm-up's speed, no round of requests takes longer. On a CPU, one could take an hour.
+_PATIENCE_SECONDS = 30  # for a round of requests, as the warm-up's speed predicts it. On a CPU, one could take hours.
 _ENOUGH_FOR_P99 = 100  # requests
 
 _WORDS = "My parcel was due on Monday and the card was charged twice so please tell me what happens next".split()  # noqa: SIM905
@@ -35,7 +38,7 @@ class Stopwatch:
         longest = self._info.max_prompt_tokens
         shortest, *others = sorted({min(tokens, longest) for tokens in (*_LENGTHS, longest)})
         if too_slow := [tokens for tokens in others if tokens > self._most_tokens]:
-            self.notes.append(f"Prompts of {too_slow[0]} tokens or more would take too long here, and are left out.")
+            self.notes.append(f"Prompts of {too_slow[0]} tokens or more would take too long to time, and are left out.")
         for tokens in [shortest, *(each for each in others if each not in too_slow)]:
             await self.time_requests([await self._request_of(tokens)])
 
@@ -45,9 +48,11 @@ class Stopwatch:
         if refused := len(requests) - len(sized):
             self.notes.append(f"{refused} of {len(requests)} requests are over the server's limits, and are left out.")
         if sized:
-            fitting = int(self._most_tokens / statistics.fmean(tokens for _, tokens in sized))
+            usual_tokens = statistics.fmean(tokens for _, tokens in sized)
+            fitting = int(self._most_tokens / usual_tokens)
             crowd = self._settings.concurrency or min(max(fitting, 2), _CLIENTS * self._info.replicas)
             for clients in sorted({1, crowd}):
+                logger.info("Timing requests of about %d tokens, %d at a time", usual_tokens, clients)
                 self.rows.append(await self._time(sized, clients))
 
     async def _time(self, sized: Sequence[tuple[DecisionRequest, int]], clients: int) -> dict[str, Any]:
