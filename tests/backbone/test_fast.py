@@ -9,12 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_leaves
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu.graphed import GraphedBackbone
-from fev4b_vllm.backbone import fast, layout
+from fev4b_vllm.backbone import fast, layout, plain
 from fev4b_vllm.backbone.fast import FastCore
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.plain import PlainCore
@@ -107,9 +108,10 @@ def test_one_adapter_pays_nothing_for_the_choice(unfused, grids_only):
     ],
 )
 def test_the_memory_estimate_is_a_close_upper_bound(unfused, monkeypatch, core, dtype, width, ranks, overlays):
-    """For one prompt, and for as many as a step has slots."""
+    """For one prompt, and for as many as a step has slots, on a card where torch has no fused attention."""
+    monkeypatch.setattr(plain, "_ATTENTION_BACKENDS", [SDPBackend.MATH])
     shape = Shape.of(text_config(width, 4))
-    with Hollow() as card, torch.inference_mode():
+    with Hollow() as card:  # not in inference mode, which would hide the temporaries inside attention
         hollow_kernels(card, monkeypatch.setattr)
         backbone = empty_backbone(width, 4, dtype, ranks, overlays, device="cpu")
         for tokens in (layout.BUCKETS[-1], 16384):
@@ -119,9 +121,7 @@ def test_the_memory_estimate_is_a_close_upper_bound(unfused, monkeypatch, core, 
                 card.reset_peak()
                 backbone(*inputs, core)
                 measured = max(measured, card.peak_bytes - before)
-            # The plain core's estimate also has room for a card on which torch has no fused attention.
-            slack = 1.4 if core is FastCore else 1.8
-            assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore) <= slack * measured
+            assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore) <= 1.4 * measured
 
 
 @pytest.mark.parametrize("lengths", [[1], [3000, 60, 1100]], ids=["vllm's shortest dummy run", "above every bucket"])
