@@ -42,18 +42,18 @@ async def run_once(pool: Pool, messages: Iterator[bytes], clients: int, seconds:
 
 
 async def in_turns(
-    sides: list[Side], messages: Iterator[bytes], clients: int, arguments: argparse.Namespace
+    sides: list[Side], messages: Iterator[bytes], clients: int, rounds: int, seconds: float
 ) -> list[list[Run]]:
     """Each side's runs. The turns are short, since the machine's speed drifts."""
     pools = [[Pool(server.port) for server in side] for side in sides]
     runs: list[list[Run]] = [[] for _ in sides]
-    for number in range(PROCESSES + arguments.rounds):
+    for number in range(rounds):
         order = range(len(sides))
         for side in reversed(order) if number % 2 else order:
-            runs[side].append(await run_once(pools[side][number % PROCESSES], messages, clients, arguments.seconds))
+            runs[side].append(await run_once(pools[side][number % len(pools[side])], messages, clients, seconds))
     for pool in itertools.chain(*pools):
         pool.close()
-    return [each[PROCESSES:] for each in runs]  # each process's first round warms it up
+    return runs
 
 
 async def round_trips(sides: list[Side], arguments: argparse.Namespace) -> None:
@@ -66,7 +66,8 @@ async def round_trips(sides: list[Side], arguments: argparse.Namespace) -> None:
         request = sized_request(tokens, count_tokens, numbered(0))
         variants = (request | {"questions": numbered(0 if repeat else number)} for number in range(1000))
         messages = itertools.cycle([post_bytes(variant) for variant in variants])
-        ours, *others = await in_turns(sides, messages, clients, arguments)
+        runs = await in_turns(sides, messages, clients, PROCESSES + arguments.rounds, arguments.seconds)
+        ours, *others = (each[PROCESSES:] for each in runs)  # each process's first round warms it up
 
         low, middle, high = statistics.quantiles(run.rate for run in ours)
         whole = Run([latency for run in ours for latency in run.latencies], sum(run.seconds for run in ours))
