@@ -152,7 +152,8 @@ def main() -> None:
         env = {"FAKE_SPEED": str(FAKE_SPEED), "FAKE_CONTROL": str(control.folder)}
         os.sched_setaffinity(0, {first})
         with Server(REAL if arguments.vllm else FAKE, "--model-dir", package, env=env) as server:
-            for process in (psutil.Process(), psutil.Process(server.process.pid), server.children[0]):
+            fake_engine = [] if arguments.vllm else server.children
+            for process in (psutil.Process(), psutil.Process(server.process.pid), *fake_engine):
                 for thread in process.threads():
                     os.sched_setaffinity(thread.id, {last})
 

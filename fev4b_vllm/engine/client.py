@@ -113,6 +113,7 @@ class EngineProcess:
         reply = await self._channel.receive()
         if isinstance(reply, TryingFastPath):
             reply = await self._receive_unless_hung(self._channel, settings)
+            reply = reply or FastPathFailed("it crashed: the engine's process died.")
         if not isinstance(reply, EngineInfo):
             raise reply or StartupError("The engine process ended while it started. Is the machine out of memory?")
         self._listener = asyncio.create_task(self._listen(self._channel))

@@ -7,7 +7,8 @@ _PERIOD_SECONDS = 0.4  # in much shorter turns, waking up takes a good part of e
 
 
 def engine_cores(server):
-    return [child for child in server.children if "EngineCore" in " ".join(child.cmdline())]
+    """The processes that run vLLM's scheduler. With a single worker, that is the server's own child."""
+    return [child for child in server.children if "EngineCore" in " ".join(child.cmdline())] or server.children[:1]
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.engine.child.hardware import Device
 from fev4b_vllm.engine.child.kinds import Kind
+from fev4b_vllm.engine.child.local_client import runs_locally
 from fev4b_vllm.engine.child.memory import Lengths
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.settings import EngineSettings
@@ -29,6 +30,9 @@ def engine_arguments(
         max_num_seqs=min(settings.max_num_seqs, lengths.step),  # vLLM refuses more prompts than tokens
         enable_chunked_prefill=False,
         enable_prefix_caching=False,
+        # The host prepares a step while the GPU runs the one before. A chat model's cache holds only one step, and in
+        # a process of its own vLLM would then sleep for 1 ms after each step that had no successor.
+        async_scheduling=kind.fast_core and runs_locally(settings),
         gpu_memory_utilization=0.01,  # with the cache's size given, this only sets how much must be free at start
         tensor_parallel_size=settings.tensor_parallel_size,
         data_parallel_size=settings.data_parallel_size,

@@ -1,23 +1,22 @@
-"""vLLM's async engine behind the `Scorer` interface."""
+"""vLLM behind the `Scorer` interface."""
 
-import asyncio
 import itertools
 import logging
 import os
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from vllm import PoolingParams
-from vllm.inputs.engine import tokens_input
+from vllm.logger import configure_logging_if_needed
 from vllm.platforms import current_platform
-from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.executor import Executor
 
 from fev4b_vllm.backbone.layout import BUCKETS
-from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.engine.child import hardware
 from fev4b_vllm.engine.child.arguments import engine_arguments
+from fev4b_vllm.engine.child.dispatcher import Dispatcher, tagged_ids
 from fev4b_vllm.engine.child.kinds import kind_of
+from fev4b_vllm.engine.child.local_client import LocalClient, runs_locally
 from fev4b_vllm.engine.child.memory import fit_lengths
 from fev4b_vllm.engine.child.proof import Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
@@ -29,7 +28,6 @@ from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import EngineSettings
-from fev4b_vllm.vllm_plugin.pooler import TASK
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +52,6 @@ class VllmEngine:
             os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
         self._config = engine_arguments(model, self._kind, self._lengths, settings, self._device).create_engine_config()
         self._samples = Samples(prompter_for(model))
-        self._request_ids = itertools.count()
 
     async def start(self) -> EngineInfo:
         try:
@@ -66,40 +63,32 @@ class VllmEngine:
             raise FastPathFailed(finding) from None
 
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
-        if len(prompts) == 1:
-            return [await self._score(prompts[0], replica)]
-        return await asyncio.gather(*(self._score(prompt, replica) for prompt in prompts))
+        return await self._vllm.score(prompts, replica)
 
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
-        # An idle engine would start on the first prompt before the second arrives.
-        await self._unless_dead(self._llm.pause_generation(mode="keep", clear_cache=False))
-        pending = [await self._submit(str(next(self._request_ids)), prompt, replica) for prompt in prompts]
-        await self._unless_dead(self._llm.resume_generation())
-        return [await _logits(outputs, prompt) for outputs, prompt in zip(pending, prompts, strict=True)]
+        return await self._vllm.score(prompts, replica, in_one_step=True)
 
     async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
-        token_ids = tagged(prompt.token_ids, prompt.adapter)
-        first_rank: Logits = (await self._ask_workers("score_directly", token_ids, prompt.positions, fast))[0]
-        return first_rank
+        ranks: list[Logits] = await self._vllm.ask_workers("score_directly", tagged_ids(prompt), prompt.positions, fast)
+        return ranks[0]
 
     async def scale_adapters(self, adapters: list[int], factor: float) -> None:
-        await self._ask_workers("scale_adapters", adapters, factor)
+        await self._vllm.ask_workers("scale_adapters", adapters, factor)
 
     async def peak_gpu_bytes(self) -> int | None:
-        return max(await self._ask_workers("peak_gpu_bytes")) if self._device.is_gpu else None
+        return max(await self._vllm.ask_workers("peak_gpu_bytes")) if self._device.is_gpu else None
 
     async def wait_dead(self) -> None:
-        while not self._llm.errored:
-            await asyncio.sleep(0.2)
+        await self._vllm.wait_dead()
 
     async def close(self) -> None:
-        self._llm.shutdown(timeout=2)  # past that, its processes are only unloading torch
+        self._vllm.close()
 
     async def _start(self) -> EngineInfo:
         kind, lengths, replicas = self._kind, self._lengths, self._settings.data_parallel_size
         logger.info("Starting vLLM%s", "" if kind.eager else "; a first start compiles for minutes")
-        self._llm = AsyncLLM.from_vllm_config(self._config, disable_log_stats=True)
-        if unloaded := min(itertools.chain(*await self._ask_workers("unloaded_parameters")), default=None):
+        self._vllm = Dispatcher(self._start_vllm(), lengths.prompt)
+        if unloaded := min(itertools.chain(*await self._vllm.ask_workers("unloaded_parameters")), default=None):
             raise files.damaged(self._model.weights_dir, f"lacks a tensor for {unloaded}")
         parity = await self._compare_cores() if kind.fast_core else None
         speed = sum([await self._check_and_time(replica) for replica in range(replicas)])
@@ -107,6 +96,12 @@ class VllmEngine:
         summary = f"{devices}, {self._settings.quantization or kind.dtype}, {kind.execution}"
         numerics = "+".join(filter(None, [kind.dtype, self._settings.quantization]))
         return EngineInfo(summary, speed, lengths.prompt, replicas, kind.marks_per_step, numerics, parity=parity)
+
+    def _start_vllm(self) -> EngineCoreClient:
+        configure_logging_if_needed(self._config.logging_config)
+        if runs_locally(self._settings):
+            return LocalClient(self._config)
+        return EngineCoreClient.make_async_mp_client(self._config, Executor.get_class(self._config), log_stats=False)
 
     async def _compare_cores(self) -> Parity:
         logger.info("Checking the fast core against the plain one")
@@ -137,34 +132,3 @@ class VllmEngine:
             if lengths.step > lengths.prompt:
                 await run_largest_step(self, samples, lengths, replica)
         return await tokens_per_second(self, samples, lengths.prompt if on_gpu else long, replica)
-
-    async def _ask_workers(self, method: str, *arguments: object) -> Any:
-        return await self._unless_dead(self._llm.collective_rpc(method, args=arguments))
-
-    async def _unless_dead(self, call: Awaitable[Any]) -> Any:
-        """When its engine dies, vLLM fails the waiting prompts, but leaves other calls waiting for ever."""
-        reply, death = asyncio.ensure_future(call), asyncio.create_task(self.wait_dead())
-        await asyncio.wait([reply, death], return_when=asyncio.FIRST_COMPLETED)
-        death.cancel()
-        if not reply.done():
-            raise RuntimeError("The engine's process died")
-        return reply.result()
-
-    async def _submit(self, request_id: str, prompt: Prompt, replica: int | None) -> Any:
-        params = PoolingParams(task=TASK, extra_kwargs={"positions": prompt.positions, "rows": prompt.rows})
-        # vLLM holds ids against the vocabulary only if it has a tokenizer, and it has none here.
-        token_ids = tagged(prompt.token_ids, prompt.adapter)
-        return await self._llm.add_request(request_id, tokens_input(token_ids), params, data_parallel_rank=replica)
-
-    async def _score(self, prompt: Prompt, replica: int | None) -> Logits:
-        request_id = str(next(self._request_ids))
-        try:
-            return await _logits(await self._submit(request_id, prompt, replica), prompt)
-        except asyncio.CancelledError:
-            await self._llm.abort(request_id)
-            raise
-
-
-async def _logits(outputs: Any, prompt: Prompt) -> Logits:
-    flat = (await outputs.get()).outputs.data
-    return [logits.tolist() for logits in flat.split([len(rows) for rows in prompt.rows])]
