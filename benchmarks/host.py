@@ -26,7 +26,9 @@ def free_model(tokenizer: Path | None) -> Iterator[tuple[Path, dict[str, str]]]:
     """A small package, and the variables with which `FAKE_CLI` runs it on `free_engine.py` in any checkout."""
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(Path(__file__).with_name("free_engine.py"), scratch)
-        yield build_package(Path(scratch, "fev"), tokenizer=tokenizer), {"ENGINE": "free_engine", "PYTHONPATH": scratch}
+        # One thread, as vLLM leaves to torch beside a GPU.
+        env = {"ENGINE": "free_engine", "PYTHONPATH": scratch, "OMP_NUM_THREADS": "1"}
+        yield build_package(Path(scratch, "fev"), tokenizer=tokenizer), env
 
 
 def cpu_seconds(server: Server) -> list[float]:

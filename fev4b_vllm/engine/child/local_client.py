@@ -61,7 +61,8 @@ class LocalClient(InprocClient):
         pass
 
     def _has_work(self) -> bool:
-        return bool(self.engine_core.batch_queue or self.engine_core.scheduler.has_requests())
+        # Not `has_requests`, which asks for an empty step to forget finished prompts. The next real step does that too.
+        return bool(self.engine_core.batch_queue or self.engine_core.scheduler.has_unfinished_requests())
 
     async def _let_callers_in(self) -> None:
         """With async scheduling, vLLM would fix the next step as soon as the GPU begins one.
