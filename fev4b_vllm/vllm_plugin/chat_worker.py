@@ -1,14 +1,10 @@
 """vLLM's worker, with a cache that is large enough for whatever layers a chat model has."""
 
 from vllm.config import VllmConfig
-from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import _max_memory_usage_bytes_from_groups, _pool_bytes_per_block, get_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-if current_platform.is_cpu():
-    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
-else:
-    from vllm.v1.worker.gpu_worker import Worker
+from fev4b_vllm.vllm_plugin.device_worker import Worker
 
 _SHORT_PROMPTS = 3
 

@@ -13,7 +13,7 @@ from tests.support.package import TINY, WORDS, build_package
 from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
 from tests.support.recordings import add_oracles_recordings
 from tests.support.reference import Reference
-from tests.support.server import FAKE, FAKE_CLI, PATIENT, ROOT, Server, noul_request
+from tests.support.server import FAKE, FAKE_CLI, PATIENT, ROOT, Server, noul_request, read_response
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CUDA_WHEEL, reason="needs the cuda extra")]
 
@@ -98,6 +98,23 @@ def test_three_overlays_share_the_graphs(start, tiny, tmp_path, card, flags, lim
         traffic.assert_parity([server.decide(request) for request in traffic.requests], limit)
         assert server.log[before:].count("replayed 256 tokens") >= len(short)
         assert server.log.count("captured a graph") == captures > 0
+
+
+def test_overlapping_steps_keep_their_own_inputs_and_logits(start, tiny):
+    requests = [noul_request(" ".join(WORDS[index : index + 1 + index % 3])) for index in range(24)]
+    expected = list(map(Reference(tiny, tiny / "adapter").probabilities, requests))
+    # So few prompts fit a bucket, and a step often replays the graph of the step before.
+    flags = ("--dtype", "float32", "--max-model-len", 512, "--max-num-seqs", 3)
+    with start(H100 | {"fp32": True, "overlaps": True}, *flags) as server:
+        assert "fast core in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
+        before = len(server.log)
+        assert_parity(server.decide_at_once(requests), expected, FP32_LIMIT)
+        assert server.log[before:].count("before the last one's logits were read") >= 3
+
+        callers = [server.begin(request) for request in requests]
+        for leaving in callers[::2]:  # some are waiting, and some are in a step
+            leaving.close()
+        assert_parity([read_response(caller).json() for caller in callers[1::2]], expected[1::2], FP32_LIMIT)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests.support.throttle import engine_cores, throttled
 pytestmark = pytest.mark.slow
 
 FLAGS = ("--max-model-len", 4096, "--enforce-eager", *PATIENT)
+OWN_PROCESSES = ("--distributed-executor-backend", "mp")  # as with several workers
 
 
 def test_cancellation_and_then_a_drain(package, expected, reference):
@@ -46,8 +47,9 @@ def test_cancellation_and_then_a_drain(package, expected, reference):
         wait_for(lambda: all(map(is_gone, children)))
 
 
-def test_engine_death(package):
-    with Server(REAL, "--model-dir", package, *FLAGS, env={"FEV_API_KEY": "CANARY"}) as server:
+@pytest.mark.parametrize("flags", [(), pytest.param(OWN_PROCESSES, marks=pytest.mark.variation)], ids=["local", "mp"])
+def test_engine_death(package, flags):
+    with Server(REAL, "--model-dir", package, *FLAGS, *flags, env={"FEV_API_KEY": "CANARY"}) as server:
         children, (core,) = server.children, engine_cores(server)
         server.decide(noul_request("CANARY"))
         core.suspend()
@@ -61,7 +63,7 @@ def test_engine_death(package):
 
 
 def test_killing_the_server_and_its_engine_host_leaves_nothing_behind(package):
-    with Server(REAL, "--model-dir", package, *FLAGS) as server:
+    with Server(REAL, "--model-dir", package, *FLAGS, *OWN_PROCESSES) as server:
         children = server.children
         (host,) = psutil.Process(server.process.pid).children()
         host.suspend()

@@ -30,13 +30,13 @@ match os.environ["FAULT"]:
 
         PlainCore.__init__ = as_one_prompt
     case "tell":  # no fault: it shows which prompts vLLM has really run
-        read = OptionPooler.forward
+        read = OptionPooler.read
 
-        def tell(self, hidden_states, pooling_metadata):
-            print("ran", *pooling_metadata.prompt_lens.tolist(), sep=" ran ", end=" \n", flush=True)
-            return read(self, hidden_states, pooling_metadata)
+        def tell(self, hidden_states, lengths, reads):
+            print("ran", *lengths, sep=" ran ", end=" \n", flush=True)
+            return read(self, hidden_states, lengths, reads)
 
-        OptionPooler.forward = tell
+        OptionPooler.read = tell
 
 if __name__ == "__main__":
     host.main(host.vllm_engine)

@@ -1,7 +1,8 @@
 """The engine process, with vLLM's official CUDA wheel on a stand-in card. Its spawned workers import this too.
 
 vLLM's configuration, scheduler, GPU worker, model runner and graph wrapper are the real ones. Tensors stay on the CPU.
-CARD is JSON: `capability`, `gib`, `kernels` (interpreted or quick), and optionally `fault`, `v2` and `fp32`.
+CARD is JSON: `capability`, `gib`, `kernels` (interpreted or quick), and optionally `fault`, `v2`, `fp32` and
+`overlaps`.
 """
 
 import json
@@ -35,6 +36,25 @@ def tell_of_each_graph():
         replay(graph)
 
     Graph.replay, Graph.capture_end = telling, captured
+
+
+def tell_of_overlapping_steps():
+    """Here a copy to the host only aliases its tensor. So it is as if the card made each one at the last moment."""
+    from vllm.v1.worker.gpu_model_runner import AsyncGPUPoolingModelRunnerOutput as Output
+
+    launch, collect, uncollected = Output.__init__, Output.get_output, set()
+
+    def launched(output, *args, **kwargs):
+        if uncollected:
+            os.write(1, b"ran a step before the last one's logits were read\n")
+        uncollected.add(output)
+        launch(output, *args, **kwargs)
+
+    def collected(output):
+        uncollected.remove(output)
+        return collect(output)
+
+    Output.__init__, Output.get_output = launched, collected
 
 
 def put_in(fault):
@@ -74,6 +94,8 @@ def set_up_vllm():
         kernels.quick_delta_rule()
     show_vllm_a_card(CAPABILITY, BYTES, CARD.get("v2", False))
     tell_of_each_graph()
+    if CARD.get("overlaps"):
+        tell_of_overlapping_steps()
     put_in(CARD.get("fault"))
     if CARD.get("fp32"):
         keep_the_graphs_in_fp32()

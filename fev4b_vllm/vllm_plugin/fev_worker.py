@@ -1,0 +1,67 @@
+"""vLLM's worker, with a shorter way through a step for a model that keeps nothing between steps.
+
+vLLM's runner still loads the model, captures the graphs and owns their inputs. Its own step also keeps the books for
+decoding: a persistent batch, block tables and sampling state. That is most of a short step's time on the host.
+"""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.forward_context import set_forward_context
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu_model_runner import AsyncGPUPoolingModelRunnerOutput
+
+from fev4b_vllm.vllm_plugin.device_worker import Worker
+from fev4b_vllm.vllm_plugin.pooler import SPLIT_PROMPT
+
+
+class FevWorker(Worker):
+    @torch.inference_mode()
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | AsyncModelRunnerOutput:
+        if self.use_v2_model_runner:  # its graphs have other inputs
+            return super().execute_model(scheduler_output)
+        prompts = scheduler_output.scheduled_new_reqs
+        lengths = {prompt.req_id: len(prompt.prompt_token_ids) for prompt in prompts}
+        if lengths != scheduler_output.num_scheduled_tokens:
+            raise RuntimeError(SPLIT_PROMPT)
+        if not prompts:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+
+        hidden = self._forward([prompt.prompt_token_ids for prompt in prompts])
+        reads = [prompt.pooling_params.extra_kwargs for prompt in prompts]
+        logits = self.get_model().pooler.read(hidden, list(lengths.values()), reads)
+        output = ModelRunnerOutput(list(lengths), {request_id: index for index, request_id in enumerate(lengths)})
+        if current_platform.is_cpu():
+            output.pooler_output = logits
+            return output
+        stream = self.model_runner._get_or_create_async_output_copy_stream()
+        return AsyncGPUPoolingModelRunnerOutput(output, logits, [True] * len(logits), stream)
+
+    def _forward(self, prompts: list[list[int]]) -> Tensor:
+        """With the inputs that vLLM's own step would give. Returns the hidden states without the padding's."""
+        runner = self.model_runner
+        tokens = sum(map(len, prompts))
+        graph_mode, batch = runner.cudagraph_dispatcher.dispatch(num_tokens=tokens)
+        padded = batch.num_tokens
+
+        # Each upload is staged in pinned memory of its own, so the next step can't overwrite one that is still queued.
+        input_ids, positions = runner.input_ids.gpu[:padded], runner.positions[:padded]
+        async_tensor_h2d(np.fromiter(itertools.chain(*prompts), np.int32, tokens), out=input_ids[:tokens])
+        counts = [np.arange(len(prompt), dtype=np.int64) for prompt in prompts]
+        async_tensor_h2d(np.concatenate([*counts, np.zeros(padded - tokens, np.int64)]), out=positions)
+
+        with set_forward_context(
+            None,
+            self.vllm_config,
+            num_tokens=padded,
+            cudagraph_runtime_mode=graph_mode,
+            batch_descriptor=batch,
+            is_padding=runner._prepare_padding_mask(tokens, padded),
+        ):
+            hidden: Tensor = runner.model(input_ids=input_ids, positions=positions)
+        return hidden[:tokens]
