@@ -3,8 +3,9 @@
 `benchmarks.host` also runs it in older checkouts, so it uses nothing from `benchmarks` or `tests`.
 """
 
+from typing import Any
+
 from fev4b_vllm.engine.child import host
-from fev4b_vllm.engine.interface import HostedEngine
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.settings import EngineSettings
 
@@ -22,7 +23,7 @@ async def skip_self_check(*_: object) -> None:
     """Constant logits would fail it."""
 
 
-def free_engine(model: Model, settings: EngineSettings) -> HostedEngine:
+def free_engine(model: Model, settings: EngineSettings) -> Any:
     engine = host.vllm_engine(model, settings)  # first, so that its log shows what importing vLLM takes
     from fev4b_vllm.engine.child import vllm_engine
 

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from http.cookiejar import CookieJar
 from typing import Any
 
 import httpx
@@ -19,7 +20,6 @@ from fev4b_vllm.tools.table import printable
 WAITS = (0.5, 1.0, 2.0, 4.0)  # seconds before each further attempt
 _LONGEST_WAIT = 60.0
 _TIMEOUT = httpx.Timeout(300, connect=10)  # a job can outwait an interactive caller, and a timeout repeats the work
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=None)
 _SHOWN_CHARACTERS = 300
 
 _HOSTED_JEV = ("https", "api.typesafe.ai", 443)
@@ -71,14 +71,12 @@ class Client:
         key = os.environ.get(self.key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{self.key_variable} holds a character that no key has.")
-        self._http = httpx.AsyncClient(
-            base_url=address,
-            headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=_TIMEOUT,
-            limits=_LIMITS,
-            # Given a transport, httpx ignores HTTP_PROXY and its like. A proxy would get the key, and miss this host.
-            transport=httpx.AsyncHTTPTransport(limits=_LIMITS) if is_loopback(address.host) else None,
-        )
+        self._address = address
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        self._tls, self._cookies = httpx.create_ssl_context(), CookieJar()
+        # A client for each call under way. httpx's own pool takes time by the square of its connections, on each call.
+        self._clients: list[httpx.AsyncClient] = []
+        self._idle = [self._new_client()]
         self._answers = 0
         self._in_flight: set[object] = set()
 
@@ -98,17 +96,33 @@ class Client:
             waits = list(WAITS) if is_full_of_our_own else waits[1:]
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        for client in self._clients:
+            await client.aclose()
+
+    def _new_client(self) -> httpx.AsyncClient:
+        client = httpx.AsyncClient(
+            base_url=self._address,
+            headers=self._headers,
+            cookies=self._cookies,
+            timeout=_TIMEOUT,
+            verify=self._tls,
+            # Given a transport, httpx ignores HTTP_PROXY and its like. A proxy would get the key, and miss this host.
+            transport=httpx.AsyncHTTPTransport(verify=self._tls) if is_loopback(self._address.host) else None,
+        )
+        self._clients.append(client)
+        return client
 
     async def _send_once(self, path: str, body: Mapping[str, Any] | None) -> Reply:
+        client = self._idle.pop() if self._idle else self._new_client()
         self._in_flight.add(call := object())
         try:
-            response = await self._http.request("GET" if body is None else "POST", path, json=body)
+            response = await client.request("GET" if body is None else "POST", path, json=body)
         except httpx.RequestError as error:
             cause = f"{type(error).__name__}: {error}".removesuffix(": ")
             return Reply(None, {}, None, cause, isinstance(error, httpx.ConnectError | httpx.ConnectTimeout))
         finally:
             self._in_flight.remove(call)
+            self._idle.append(client)
         try:
             document = strict_json.loads(response.content)
         except InvalidRequest:

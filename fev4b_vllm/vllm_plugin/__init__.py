@@ -14,7 +14,12 @@ def register() -> None:
     from vllm import ModelRegistry
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, Qwen3_5ForCausalLMConfig
 
-    if ARCHITECTURE not in ModelRegistry.get_supported_archs():
+    if ENGINE_VARIABLE in os.environ:
+        # Given only a name, vLLM's first start would inspect the class in a new process, which imports vLLM again.
+        from fev4b_vllm.vllm_plugin.fev_model import Fev4BForDecision
+
+        ModelRegistry.register_model(ARCHITECTURE, Fev4BForDecision)
+    elif ARCHITECTURE not in ModelRegistry.get_supported_archs():
         ModelRegistry.register_model(ARCHITECTURE, f"{__name__}.fev_model:{ARCHITECTURE}")
     # Hooks go by architecture name. This one makes vLLM pass one position a token, not M-RoPE's three.
     MODELS_CONFIG_MAP[ARCHITECTURE] = Qwen3_5ForCausalLMConfig

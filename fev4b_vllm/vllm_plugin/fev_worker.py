@@ -21,7 +21,7 @@ from fev4b_vllm.vllm_plugin.pooler import SPLIT_PROMPT
 
 
 class FevWorker(Worker):
-    @torch.inference_mode()
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | AsyncModelRunnerOutput:
         if self.use_v2_model_runner:  # its graphs have other inputs
             return super().execute_model(scheduler_output)

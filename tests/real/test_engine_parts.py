@@ -21,6 +21,7 @@ from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.vllm_plugin.fev_model import Fev4BForDecision
+from fev4b_vllm.vllm_plugin.fev_worker import FevWorker
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler, SlottedPooler
 from tests.support.backbone import load_backbone
 from tests.support.full_size import full_size_kind
@@ -49,6 +50,14 @@ def test_the_pooler_returns_only_the_options_and_reads_no_device_value():
 def test_the_pooler_refuses_part_of_a_prompt():
     with pytest.raises(RuntimeError, match="split a prompt"):
         OptionPooler(nn.Identity())(torch.zeros(3, 1), metadata([5], [None], partial=True))
+
+
+@pytest.mark.parametrize("scheduled", [{"new": 3}, {"new": 5, "begun earlier": 2}], ids=str)
+def test_the_worker_refuses_part_of_a_prompt(scheduled):
+    prompts = [SimpleNamespace(req_id="new", prompt_token_ids=[0] * 5)]
+    step = SimpleNamespace(scheduled_new_reqs=prompts, num_scheduled_tokens=scheduled)
+    with pytest.raises(RuntimeError, match="split a prompt"):
+        FevWorker.execute_model(SimpleNamespace(use_v2_model_runner=False), step)
 
 
 def test_the_pooler_refuses_more_prompts_than_slots():
@@ -81,6 +90,12 @@ def test_cuda_arguments(package, settings):
     assert {128, 512, 2048, 4096} <= set(cuda.cudagraph_capture_sizes)
     assert not cuda.kernel_config.enable_jit_warmup and not cuda.kernel_config.enable_flashinfer_autotune
     assert cuda.compilation_config.pass_config.fuse_allreduce_rms is False
+
+
+def test_steps_overlap_only_in_the_graphs_of_a_single_worker(package):
+    assert arguments(package).async_scheduling is True
+    assert arguments(package, enforce_eager=True).async_scheduling is False
+    assert arguments(package, data_parallel_size=2).async_scheduling is False
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def answer_to(state, question, model=""):
 class OtherServer:
     def __init__(self):
         self.name, self.description = "other", "first adapter"
-        self.requests, self.keys = [], set()
+        self.requests, self.keys, self.cookies = [], set(), set()
         self.fault = lambda request: None  # or a status, or "drop"
         self.answer = lambda request, question: answer_to(request["state"], question, self.description)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -54,6 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         owner, request = self.server.owner, json.loads(self.rfile.read(int(self.headers["content-length"])))
         owner.requests.append(request)
+        owner.cookies.add(self.headers["cookie"])
         if (fault := owner.fault(request)) is None:
             answers = {name: owner.answer(request, question) for name, question in request["questions"].items()}
             self.reply(200, {"model": owner.name, "answers": answers, "usage": {"input_tokens": 1, "output_tokens": 0}})
@@ -65,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.dumps(document).encode()
         self.send_response(status)
         self.send_header("content-type", "application/json")
+        if self.command == "GET":
+            self.send_header("set-cookie", "replica=1")
         self.send_header("content-length", len(body))
         self.end_headers()
         self.wfile.write(body)

@@ -29,6 +29,11 @@ def test_a_passing_fault_is_tried_again(other, impatient, tmp_path, fault):
     assert Counter(other.states) == dict.fromkeys("012", 3)
 
 
+def test_all_calls_return_a_load_balancers_cookie(other, tmp_path):
+    assert tool("batch", numbered(tmp_path, 8), "--output", tmp_path / "out.jsonl", "--url", other.url) == 0
+    assert other.cookies == {"replica=1"}
+
+
 def test_a_suspended_run_fails_no_row(start_fake, tmp_path):
     """It sleeps until the server has closed its connections."""
     server, output = start_fake("--read-timeout", 0.2, env={"FAKE_SPEED": "12000"}), tmp_path / "out.jsonl"

@@ -1,6 +1,7 @@
 """The engine process: `python -m fev4b_vllm.engine.child.host SOCKET_FD`, started by `client.py`."""
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -86,8 +87,11 @@ async def _answer_calls(engine: Scorer, channel: Channel) -> None:
 
 def vllm_engine(model: Model, settings: EngineSettings) -> HostedEngine:
     logger.info("Importing vLLM and looking at this machine")
+    gc.disable()  # these imports make many lasting objects, which each full collection would walk again
     from fev4b_vllm.engine.child.vllm_engine import VllmEngine  # spawned workers import this module again
 
+    gc.freeze()
+    gc.enable()
     return VllmEngine(model, settings)
 
 

@@ -27,7 +27,7 @@ def runs_locally(settings: EngineSettings) -> bool:
     return settings.workers == 1 and settings.distributed_executor_backend is None
 
 
-class LocalClient(InprocClient):
+class LocalClient(InprocClient):  # type: ignore[misc]
     """It steps only while `get_output_async` is awaited."""
 
     def __init__(self, config: VllmConfig) -> None:

@@ -1,0 +1,84 @@
+"""What the engine process does between the steps that block its event loop. vLLM's core is scripted here."""
+
+import asyncio
+import pickle
+import socket
+from types import SimpleNamespace
+
+import pytest
+import torch
+import uvloop
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+
+from fev4b_vllm.engine.child import host
+from fev4b_vllm.engine.child.dispatcher import Dispatcher
+from fev4b_vllm.engine.child.local_client import LocalClient
+from fev4b_vllm.engine.interface import Prompt
+from fev4b_vllm.engine.messages import Cancel, Channel, Reply, Score
+
+
+class ScriptedClient(LocalClient):
+    """Each step answers the oldest prompt with its first token, after `on_step` has seen those of all that wait."""
+
+    def __init__(self, on_step):
+        self._added, self._waiting, self._on_step = asyncio.Event(), {}, on_step
+        scheduler = SimpleNamespace(has_unfinished_requests=lambda: bool(self._waiting))
+        self.engine_core = SimpleNamespace(batch_queue=None, scheduler=scheduler)
+
+    def add_request(self, request):
+        self._waiting[request.request_id] = request.prompt_token_ids[0]
+
+    def abort_requests(self, request_ids):
+        for request_id in request_ids:
+            del self._waiting[request_id]
+
+    def get_output(self):
+        self._on_step(list(self._waiting.values()))
+        oldest = next(iter(self._waiting))
+        logits = torch.tensor([float(self._waiting.pop(oldest))])
+        return EngineCoreOutputs(outputs=[EngineCoreOutput(oldest, [], pooling_output=logits)])
+
+
+def prompt(token, length=1):
+    return Prompt([token] * length, [0], [[0]])
+
+
+def framed(*messages):
+    return b"".join(len(payload).to_bytes(4) + payload for payload in map(pickle.dumps, messages))
+
+
+def test_replies_leave_and_messages_count_before_the_next_step():
+    ours, theirs = socket.socketpair()
+    seen = []
+
+    def on_step(waiting):
+        seen.append(waiting)
+        if len(seen) == 1:
+            ours.sendall(framed(Cancel(2), Score(4, [prompt(4)], None)))
+        elif len(seen) == 2:
+            seen.append(pickle.loads(ours.recv(1000, socket.MSG_DONTWAIT)[4:]))
+            ours.shutdown(socket.SHUT_WR)
+
+    async def serve():
+        channel = Channel(*await asyncio.open_connection(sock=theirs))
+        ours.sendall(framed(*(Score(call, [prompt(call)], None) for call in (1, 2, 3))))
+        async with asyncio.timeout(20):
+            await host._answer_calls(Dispatcher(ScriptedClient(on_step), 8), channel)
+
+    with ours:
+        uvloop.run(serve())
+    assert seen[:3] == [[1, 2, 3], [3, 4], Reply(1, [[[1.0]]])]
+
+
+async def _score_with_failing_step():
+    dispatcher = Dispatcher(ScriptedClient(lambda waiting: 1 / 0), 8)
+    with pytest.raises(ValueError, match="9 tokens, and the limit is 8"):
+        await dispatcher.score([prompt(1, length=9)], None)
+    for _ in ("waiting when it dies", "arriving afterwards"):
+        with pytest.raises(RuntimeError, match="died"):
+            await dispatcher.score([prompt(1), prompt(2)], None)
+    await dispatcher.wait_dead()
+
+
+def test_a_step_that_raises_fails_every_call_and_ends_the_engine():
+    uvloop.run(asyncio.wait_for(_score_with_failing_step(), 20))
