@@ -20,13 +20,14 @@ from fev4b_vllm.engine.messages import Cancel, Channel, Reply, Score
 class ScriptedClient(LocalClient):
     """Each step answers the oldest prompt with its first token, after `on_step` has seen those of all that wait."""
 
-    def __init__(self, on_step):
-        self._added, self._waiting, self._on_step = asyncio.Event(), {}, on_step
+    def __init__(self, on_step, on_add=lambda token: None):
+        self._added, self._waiting, self._on_step, self._on_add = asyncio.Event(), {}, on_step, on_add
         scheduler = SimpleNamespace(has_unfinished_requests=lambda: bool(self._waiting))
         self.engine_core = SimpleNamespace(batch_queue=None, scheduler=scheduler)
 
     def add_request(self, request):
         self._waiting[request.request_id] = request.prompt_token_ids[0]
+        self._on_add(request.prompt_token_ids[0])
 
     def abort_requests(self, request_ids):
         for request_id in request_ids:
@@ -47,27 +48,58 @@ def framed(*messages):
     return b"".join(len(payload).to_bytes(4) + payload for payload in map(pickle.dumps, messages))
 
 
-def test_replies_leave_and_messages_count_before_the_next_step():
-    ours, theirs = socket.socketpair()
-    seen = []
+def scores(*calls):
+    return [Score(call, [prompt(call)], None) for call in calls]
+
+
+@pytest.fixture
+def sockets():
+    front_end, engine = socket.socketpair()
+    with front_end:
+        yield front_end, engine
+
+
+def serve(connection, *script):
+    async def until_closed():
+        channel = Channel(*await asyncio.open_connection(sock=connection))
+        await host._answer_calls(Dispatcher(ScriptedClient(*script), 8), channel)
+
+    uvloop.run(asyncio.wait_for(until_closed(), 20))
+
+
+def test_replies_leave_and_messages_count_before_the_next_step(sockets):
+    (front_end, engine), seen = sockets, []
 
     def on_step(waiting):
         seen.append(waiting)
         if len(seen) == 1:
-            ours.sendall(framed(Cancel(2), Score(4, [prompt(4)], None)))
+            front_end.sendall(framed(Cancel(2), *scores(4)))
         elif len(seen) == 2:
-            seen.append(pickle.loads(ours.recv(1000, socket.MSG_DONTWAIT)[4:]))
-            ours.shutdown(socket.SHUT_WR)
+            seen.append(pickle.loads(front_end.recv(1000, socket.MSG_DONTWAIT)[4:]))
+            front_end.shutdown(socket.SHUT_WR)
 
-    async def serve():
-        channel = Channel(*await asyncio.open_connection(sock=theirs))
-        ours.sendall(framed(*(Score(call, [prompt(call)], None) for call in (1, 2, 3))))
-        async with asyncio.timeout(20):
-            await host._answer_calls(Dispatcher(ScriptedClient(on_step), 8), channel)
-
-    with ours:
-        uvloop.run(serve())
+    front_end.sendall(framed(*scores(1, 2, 3)))
+    serve(engine, on_step)
     assert seen[:3] == [[1, 2, 3], [3, 4], Reply(1, [[[1.0]]])]
+
+
+def test_a_prompt_that_just_missed_a_step_shares_the_next_with_later_ones(sockets):
+    (front_end, engine), seen = sockets, []
+
+    def on_add(token):
+        if token == 1:
+            front_end.sendall(framed(*scores(2)))
+
+    def on_step(waiting):
+        seen.append(waiting)
+        if len(seen) == 1:
+            front_end.sendall(framed(*scores(3)))
+        else:
+            front_end.shutdown(socket.SHUT_WR)
+
+    front_end.sendall(framed(*scores(1)))
+    serve(engine, on_step, on_add)
+    assert seen[1][-1] == 3
 
 
 async def _score_with_failing_step():

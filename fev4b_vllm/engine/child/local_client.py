@@ -15,8 +15,8 @@ from vllm.v1.executor import Executor
 
 from fev4b_vllm.settings import EngineSettings
 
-# A step blocks the event loop. Before the next one, these turns of the loop send the replies, read the socket, parse
-# its messages, and add or abort their prompts.
+# A step blocks the event loop. After it, the loop needs three turns to send the replies, read the socket, and add or
+# abort the prompts that it finds there. One more is to spare.
 _TURNS_BETWEEN_STEPS = 4
 
 # Less than a GPU takes for a token, and about what the host takes to answer a caller and read its next request.
@@ -43,8 +43,7 @@ class LocalClient(InprocClient):  # type: ignore[misc]
         self.abort_requests(request_ids)
 
     async def get_output_async(self) -> EngineCoreOutputs:
-        if self._has_work():
-            await self._let_callers_in()
+        await self._let_callers_in()
         while not self._has_work():
             self._added.clear()
             await self._added.wait()
