@@ -59,8 +59,10 @@ class VllmEngine:
         except Exception as error:
             if not self.tries_fast_path:
                 raise
-            finding = str(error) if isinstance(error, StartupError) else f"it crashed: {error!r}."
-            raise FastPathFailed(finding) from None
+            if isinstance(error, StartupError):
+                raise FastPathFailed(str(error)) from None
+            logger.exception("vLLM failed to start")  # no caller's text has arrived yet
+            raise FastPathFailed(f"it crashed: {error!r}.") from None
 
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
         return await self._vllm.score(prompts, replica)
