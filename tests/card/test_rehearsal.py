@@ -101,7 +101,8 @@ def test_three_overlays_share_the_graphs(start, tiny, tmp_path, card, flags, lim
 
 
 def test_overlapping_steps_keep_their_own_inputs_and_logits(start, tiny):
-    requests = [noul_request(" ".join(WORDS[index : index + 1 + index % 3])) for index in range(24)]
+    choices = [{"type": "choice", "criteria": dict.fromkeys(WORDS[at : at + 2 + at % 5])} for at in range(24)]
+    requests = [{"state": word, "questions": {"q": choice}} for word, choice in zip(WORDS, choices, strict=False)]
     expected = list(map(Reference(tiny, tiny / "adapter").probabilities, requests))
     # So few prompts fit a bucket, and a step often replays the graph of the step before.
     flags = ("--dtype", "float32", "--max-model-len", 512, "--max-num-seqs", 3)
