@@ -25,6 +25,7 @@ from fev4b_vllm.engine.interface import Logits, Parity, Prompt
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.text import Prompter
 from fev4b_vllm.settings import ModelSettings
 
 FAULTS = ["the other mask", "read one token early", "frozen positions", "a layer left out", "prompts joined"]
@@ -35,16 +36,21 @@ def _bf16_product(layer: nn.Linear, x: Tensor) -> Tensor:
     return widened_linear(x.bfloat16().float(), layer.weight).bfloat16().to(x.dtype)
 
 
+def trained_model(hub_id: str) -> tuple[nn.Module, Tensor, Prompter]:
+    """A chat model's backbone, the LM head's rows for its 255 letter codes, and its prompt encoder."""
+    described = load_model(ModelSettings(model=hub_id))
+    prompter = prompter_for(described)
+    whole = AutoModelForCausalLM.from_pretrained(described.weights_dir, dtype=torch.bfloat16)
+    widest = Choice(type="choice", criteria=dict.fromkeys(map(str, range(MAX_OPTIONS))))
+    return whole.model, whole.lm_head.weight.data[prompter.compile("", [widest]).rows[0]].float(), prompter
+
+
 class TwoRoundings:
     """The "plain" one rounds to BF16 after each operation. The "fast" one rounds only around the matrix products."""
 
     def __init__(self, hub_id: str) -> None:
-        described = load_model(ModelSettings(model=hub_id))
-        prompter = prompter_for(described)
-        whole = AutoModelForCausalLM.from_pretrained(described.weights_dir, dtype=torch.bfloat16)
-        widest = Choice(type="choice", criteria=dict.fromkeys(map(str, range(MAX_OPTIONS))))
-        self._readout = whole.lm_head.weight[prompter.compile("", [widest]).rows[0]].float()
-        self._model, self._samples = whole.model, Samples(prompter)
+        self._model, self._readout, prompter = trained_model(hub_id)
+        self._samples = Samples(prompter)
         for layer in self._model.modules():
             if isinstance(layer, nn.Linear):
                 layer.forward = functools.partial(_bf16_product, layer)

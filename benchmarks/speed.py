@@ -1,7 +1,7 @@
 """Three ways to run Fev, side by side: `python -m benchmarks.speed [--model-dir PACKAGE] [engine flags]`.
 
 (a) transformers and PEFT, as the reference server runs them: BF16, the unmerged FP32 adapter, one request at a time
-(b) the bare vLLM engine with our plugin, given token ids
+(b) our engine without HTTP, given token ids
 (c) our server, over HTTP
 """
 
@@ -27,13 +27,11 @@ import torch
 from benchmarks.load import MIB, Pool, print_table, resident_bytes, sized_request
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.cli.flags import add_flags, given, read_flags
-from fev4b_vllm.engine.environment import engine_environment
+from fev4b_vllm.engine.client import EngineProcess
 from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.files import weight_shapes
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.orphans import ENGINE_VARIABLE
-from fev4b_vllm.progress import FOLDER_VARIABLE
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.tools.timing import Peak, Run, closed_loop
@@ -64,13 +62,7 @@ async def transformers_baseline(model: Model, arguments: argparse.Namespace) -> 
 
 @asynccontextmanager
 async def bare_engine(model: Model, arguments: argparse.Namespace) -> AsyncIterator[System]:
-    settings = read_flags(EngineSettings, arguments)
-    os.environ |= engine_environment(settings, Path(tempfile.gettempdir()))
-    del os.environ[FOLDER_VARIABLE]  # nothing watches its progress
-    del os.environ[ENGINE_VARIABLE]  # this process group isn't the engine's to end
-    from fev4b_vllm.engine.child.vllm_engine import VllmEngine
-
-    engine = VllmEngine(model, settings)
+    engine = EngineProcess(model, read_flags(EngineSettings, arguments))
     try:
         await engine.start()
         yield os.getpid(), lambda case: engine.score([case[1]])

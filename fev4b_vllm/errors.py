@@ -18,6 +18,10 @@ class FastPathFailed(StartupError):
     """The GPU's fast kernels crashed or gave wrong answers. The plain core may still work."""
 
 
+class TooLossy(StartupError):
+    """Quantization changes this model's answers too much, on either core."""
+
+
 class Problem(TypedDict):
     loc: list[str | int]
     msg: str

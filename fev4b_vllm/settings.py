@@ -131,7 +131,9 @@ class EngineSettings(Settings):
     fast_path_timeout: float = Field(
         600, gt=0, description="seconds that a start on the fast core may make no progress, before it falls back"
     )
-    quantization: Literal["fp8"] | None = Field(None, description="for chat models only; lossy: changes probabilities")
+    quantization: Literal["int8", "fp8"] | None = Field(
+        None, description="int8 for Fev and its checkpoints, fp8 for chat models; lossy: changes probabilities"
+    )
     distributed_executor_backend: Literal["mp", "ray"] | None = Field(None, description="ray spans several hosts")
 
     @model_validator(mode="after")

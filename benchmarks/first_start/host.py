@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from fev4b_vllm.engine.child import host
+from fev4b_vllm.engine.child.samples import with_whole_readout
 from fev4b_vllm.engine.interface import EngineInfo, HostedEngine, Logits, Prompt
 from fev4b_vllm.errors import FastPathFailed, StartupError
 from fev4b_vllm.model.description import Model
@@ -76,9 +77,9 @@ def set_up_vllm() -> None:
     hollow_graphs(hollow)
 
     from vllm.utils import torch_utils
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
     from vllm.v1.worker.gpu_worker import Worker
 
+    from fev4b_vllm.vllm_plugin.fev_worker import FevWorker
     from fev4b_vllm.vllm_plugin.worker import Checks
     from tests.support.card.communicator import Communicator
 
@@ -105,7 +106,7 @@ def set_up_vllm() -> None:
     record_calls(Worker, "load_model", "Loading the weights")
     record_calls(Worker, "determine_available_memory", "vLLM's profiling step")
     record_calls(Worker, "compile_or_warm_up_model", "vLLM's warm-ups and captures")
-    record_calls(GPUModelRunner, "execute_model")
+    record_calls(FevWorker, "execute_model")
     record_calls(Checks, "score_directly")
     record_calls(Checks, "scale_adapters")
 
@@ -130,11 +131,15 @@ def hollow_engine(model: Model, settings: EngineSettings) -> HostedEngine:
 
         async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
             await super().score_directly(prompt, fast)
-            return self._made_up(prompt)
+            return self._made_up(with_whole_readout(prompt))
 
         async def scale_adapters(self, adapters: list[int], factor: float) -> None:
             await super().scale_adapters(adapters, factor)
             self.gains |= {adapter: self.gains[adapter] * factor for adapter in adapters}
+
+        async def unquantized_logits(self) -> Logits:
+            await super().unquantized_logits()
+            return [row for probe in self._samples.probes() for row in self._made_up(with_whole_readout(probe))]
 
         def _made_up(self, prompt: Prompt) -> Logits:
             drawing = random.Random(hash((*prompt.token_ids, self.gains[prompt.adapter])))

@@ -33,7 +33,7 @@ class GraphedBackbone:
         ids, positions, reads = [], [], []
         for prompt in prompts:
             reads += [len(ids) + position for position in prompt.positions]
-            ids += tagged(prompt.token_ids, prompt.adapter)
+            ids += tagged(prompt.token_ids, prompt.adapter, prompt.positions)
             positions += range(len(prompt.token_ids))
         tokens = len(ids)
         self._ids[:tokens] = torch.tensor(ids)
@@ -54,7 +54,8 @@ class GraphedBackbone:
 
     async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
         with torch.inference_mode():
-            hidden = self.backbone.run_alone(tagged(prompt.token_ids, prompt.adapter), FastCore if fast else PlainCore)
+            tagged_ids = tagged(prompt.token_ids, prompt.adapter, prompt.positions)
+            hidden = self.backbone.run_alone(tagged_ids, FastCore if fast else PlainCore)
             logits: Logits = (hidden[prompt.positions].float() @ self._readout.T).tolist()
         return logits
 

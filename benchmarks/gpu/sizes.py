@@ -27,4 +27,4 @@ class Sizes:
 
 
 REAL = Sizes("cuda", FULL_WIDTH, 32, 16384, parity.REQUESTS, [125, 512, 2000, 16000], [8, 32, 64], 2, 8)
-REHEARSAL = Sizes("cpu", TINY, 2, 320, parity.REQUESTS[:3], [70, 170], [2], 0, 2)
+REHEARSAL = Sizes("cpu", TINY, 3, 320, parity.REQUESTS[:3], [70, 170], [2], 0, 2)

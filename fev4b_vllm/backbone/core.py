@@ -1,28 +1,76 @@
 """The seam between the model and the way it is computed. `plain.py` and `fast.py` are its two sides."""
 
+import itertools
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 
-class Core(Protocol):
+class Core(ABC):
     """Made for one step: prompts laid end to end, and then padding. Every tensor's first dimension is the token."""
 
     positions: Tensor
+    read_tokens: Tensor  # for each slot, the token that is read there. Spare slots, at the end, hold any token.
+    read_slots: Tensor  # for each token, its slot, or -1 if it isn't read
+    gates_look_back = 0  # tokens, in `gates`
+    slab: float  # the most tokens that `tokenwise` takes at a time, which bounds the memory of temporaries
 
-    def __init__(self, positions: Tensor, padding: Tensor) -> None: ...
+    @abstractmethod
+    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, slab: float = math.inf) -> None:
+        """`padding` is a mask."""
 
     def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
         """Calls a module's method whose result for a token depends only on it and the `looks_back` before it."""
+        tokens = len(inputs[0])
+        if tokens <= self.slab:
+            return self.call(function, *inputs)
+        slabs = math.ceil(tokens / self.slab)
+        outputs: list[Tensor] = []
+        for start, end in itertools.pairwise(tokens * index // slabs for index in range(slabs + 1)):
+            overlap = min(looks_back, start)
+            result = self.call(function, *(_rows(each, start - overlap, end) for each in inputs))
+            parts = result if isinstance(result, tuple) else (result,)
+            outputs = outputs or [part.new_empty(tokens, *part.shape[1:]) for part in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[start:end] = part[overlap:]
+        return cast(Result, tuple(outputs) if isinstance(result, tuple) else outputs[0])
 
+    def at_reads(self, *tensors: Tensor | None) -> Any:
+        """The rows of `read_tokens`."""
+        return self.call(_pick, self.read_tokens, *tensors)
+
+    @abstractmethod
+    def call(self, function: Callable[..., Result], *inputs: Any) -> Result:
+        """Calls a function or a module's method, on tensors whose first dimension may have any length."""
+
+    @staticmethod
+    def gates(log_decay: Tensor, beta: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The two as `delta_rule` takes them. It is apart from that, to share a kernel with what comes before."""
+        return log_decay, beta
+
+    @abstractmethod
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         """For each prompt and value head, from S = 0 (Yang et al. 2024, "Gated Delta Networks"):
 
         S <- exp(log_decay) S;  S <- S + beta key (value - S'key)';  output = S'query / sqrt(key size)
         """
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Softmax attention in which a token sees all of its own prompt, in both directions, and nothing else."""
+    @abstractmethod
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, at_reads: bool = False) -> Tensor:
+        """Softmax attention in which a token sees all of its own prompt, in both directions, and nothing else.
+
+        With `at_reads`, the queries are those of `read_tokens`.
+        """
+
+
+def _rows(given: object, start: int, end: int) -> object:
+    return given[start:end] if isinstance(given, Tensor) else given
+
+
+def _pick(rows: Tensor, *tensors: Tensor | None) -> tuple[Any, ...]:
+    return tuple(None if each is None else each[rows] for each in tensors)

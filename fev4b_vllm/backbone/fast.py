@@ -5,66 +5,70 @@ So one CUDA graph serves every step of a bucket, whatever prompts it holds.
 """
 
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-from fla.ops.gated_delta_rule.chunk_fwd import chunk_gated_delta_rule_fwd
+from fla.ops.common.chunk_delta_h import chunk_gated_delta_rule_fwd_h
+from fla.ops.common.chunk_o import chunk_fwd_o
+from fla.ops.gated_delta_rule.chunk_fwd_intra import chunk_gated_delta_rule_fwd_intra
 from fla.ops.utils.index import prepare_chunk_indices_static
 from torch import Tensor
 
-from fev4b_vllm.backbone.core import Result
-from fev4b_vllm.backbone.layout import BUCKETS, device_boundaries, host_boundaries
+from fev4b_vllm.backbone.core import Core, Result
+from fev4b_vllm.backbone.layout import BUCKETS, device_boundaries, host_boundaries, most_reads, read_layout
 
-_CHUNK = 64
+CHUNK = 64
+_WINDOW = 128  # a chunk would do, but a sum that is as long as a head joins the kernel that normalises the heads
 
 
-class FastCore:
-    def __init__(self, positions: Tensor, padding: Tensor) -> None:
-        self.positions = positions.masked_fill(padding, 0)
-        if len(positions) <= BUCKETS[-1]:
-            self._boundaries = device_boundaries(positions, padding)
-            self._longest = max(len(positions), 2)  # at 1, FlashAttention would expect a token in every slot
-        else:  # no graph holds it, so wait once, and spare attention a grid of mostly empty blocks
-            ends = host_boundaries(positions, padding)
+class FastCore(Core):
+    gates_look_back = CHUNK - 1
+
+    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, slab: float = math.inf) -> None:
+        self.slab = slab
+        self.positions, self._boundaries = self.call(_sequences, positions, padding)
+        self._longest = max(len(positions), 2)  # at 1, FlashAttention would expect a token in every slot
+        if len(positions) > BUCKETS[-1]:  # no graph holds it, so wait once, and spare the kernels their empty slots
+            ends = [*host_boundaries(positions, padding), len(positions)]  # with one slot, all would compile again
             self._boundaries = torch.tensor(ends, dtype=torch.int32, device=positions.device)
             self._longest = max(end - start for start, end in itertools.pairwise(ends))
-        # fla's public function would build these tables again in each layer, with 15 more launches.
-        most_chunks = math.ceil(len(positions) / _CHUNK) + len(self._boundaries) - 2
-        self._chunks, self._chunk_offsets = prepare_chunk_indices_static(self._boundaries, _CHUNK, most_chunks)
+        tables = self.call(_tables, tagged_ids, padding, self._boundaries)
+        self._chunks, self._chunk_offsets, self.read_tokens, self.read_slots, self._read_boundaries = tables
 
-    def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
+    def call(self, function: Callable[..., Result], *inputs: Any) -> Result:
         for each in inputs:
-            if each is not None:
+            if isinstance(each, Tensor):
                 torch._dynamo.maybe_mark_dynamic(each, 0)
-        method: Any = function
-        return cast(Result, _compiled(method.__func__)(method.__self__, *inputs))
+        if inspect.ismethod(function):
+            return cast(Result, _compiled(function.__func__)(function.__self__, *inputs))
+        return cast(Result, _compiled(function)(*inputs))
+
+    @staticmethod
+    def gates(log_decay: Tensor, beta: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """fla's kernels take the decay since each chunk began, to base 2. fla would launch two more to sum it."""
+        back = torch.arange(_WINDOW, device=positions.device)
+        earlier = (torch.arange(len(positions), device=positions.device)[:, None] - back).clamp(min=0)
+        in_chunk = back <= positions[:, None, None] % CHUNK
+        elapsed = torch.where(in_chunk, log_decay[earlier].mT, 0).sum(2) / math.log(2)
+        return elapsed, torch.where(positions[:, None] >= 0, beta, 0)  # Inductor joins kernels that share an input
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        _, output, *_ = chunk_gated_delta_rule_fwd(
-            *(each.contiguous()[None] for each in (query, key, value, log_decay, beta)),
-            scale=query.shape[-1] ** -0.5,
-            initial_state=None,
-            output_final_state=False,
-            cu_seqlens=self._boundaries,
-            chunk_indices=self._chunks,
-            chunk_offsets=self._chunk_offsets,
-            chunk_size=_CHUNK,
-            use_graph=True,
-        )
-        return output[0]
+        inputs = (each.contiguous()[None] for each in (query, key, value, log_decay, beta))
+        return fla_delta_rule(*inputs, self._boundaries, self._chunks, self._chunk_offsets)[0]
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, at_reads: bool = False) -> Tensor:
         # The FlashAttention behind torch's `varlen_attn`, whose own signature changes between releases.
         output, *_ = torch.ops.aten._flash_attention_forward(
             query,
             key,
             value,
-            cum_seq_q=self._boundaries,
+            cum_seq_q=self._read_boundaries if at_reads else self._boundaries,
             cum_seq_k=self._boundaries,
-            max_q=self._longest,
+            max_q=len(query) if at_reads else self._longest,
             max_k=self._longest,
             dropout_p=0.0,
             is_causal=False,
@@ -73,7 +77,30 @@ class FastCore:
         return output
 
 
+def fla_delta_rule(*inputs: Tensor) -> Tensor:
+    """The stages of fla's `chunk_gated_delta_rule_fwd` that follow its sum of the decay, under its own names."""
+    q, k, v, g, beta, boundaries, chunks, chunk_offsets = inputs
+    shared = {"k": k, "g": g, "cu_seqlens": boundaries, "chunk_indices": chunks, "chunk_size": CHUNK}
+    w, u, _ = chunk_gated_delta_rule_fwd_intra(v=v, beta=beta, use_graph=True, **shared)
+    h, v_new, _ = chunk_gated_delta_rule_fwd_h(w=w, u=u, chunk_offsets=chunk_offsets, **shared)
+    del w, u  # so that the output can take their memory
+    return chunk_fwd_o(q=q, v=v_new, h=h, scale=q.shape[-1] ** -0.5, use_graph=True, **shared)
+
+
+def _sequences(positions: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
+    """The padding gets the positions of a prompt, so that it computes finite numbers as one does."""
+    return torch.where(padding, padding.cumsum(0) - 1, positions), device_boundaries(positions, padding)
+
+
+def _tables(tagged_ids: Tensor, padding: Tensor, boundaries: Tensor) -> tuple[Tensor, ...]:
+    """fla's public function would build its two again in each layer."""
+    tokens = len(tagged_ids)
+    most_chunks = (tokens + CHUNK - 1) // CHUNK + len(boundaries) - 2
+    chunks = prepare_chunk_indices_static(boundaries, CHUNK, most_chunks)
+    return *chunks, *read_layout(tagged_ids, padding, boundaries, most_reads(tokens))
+
+
 @functools.cache
-def _compiled(method: Callable[..., Any]) -> Any:
+def _compiled(function: Callable[..., Any]) -> Any:
     """Fuses norms, gates and rotations. The layer is an argument, so that all layers share one compilation."""
-    return torch.compile(method, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False)

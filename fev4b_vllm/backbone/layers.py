@@ -1,5 +1,8 @@
 """The parts of a Qwen3.5 layer. Norms, convolutions and rotations are computed in FP32, and rounded once."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu, softplus
@@ -8,6 +11,16 @@ from fev4b_vllm.backbone.core import Core
 from fev4b_vllm.backbone.projection import frozen
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.weights import Heads, Weights
+
+Tensors = tuple[Tensor, ...]
+
+
+class Stream(NamedTuple):
+    """What passes from block to block. Each block adds the last one's update, in the same kernel as its own norm."""
+
+    residual: Tensor
+    update: Tensor
+    adapters: Tensor | None  # of each token. None stands for the only adapter.
 
 
 class RMSNorm(nn.Module):
@@ -19,10 +32,10 @@ class RMSNorm(nn.Module):
         x = x.float()
         return (x * torch.rsqrt(_sum_of_squares(x) / x.shape[-1] + self.eps)).mul_(self.scale)
 
-    def add_and_normalise(self, stream: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual stream with `update` added, and that normalised. Together, they are one kernel."""
-        stream = stream + update
-        return stream, self(stream).to(stream.dtype)
+    def add_and_normalise(self, residual: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual with `update` added, and that normalised, in FP32."""
+        residual = residual + update
+        return residual, self(residual)
 
 
 def zero_centred_norm(weights: Weights, name: str, size: int, eps: float) -> RMSNorm:
@@ -30,26 +43,39 @@ def zero_centred_norm(weights: Weights, name: str, size: int, eps: float) -> RMS
 
 
 class MLP(nn.Module):
-    def __init__(self, shape: Shape, weights: Weights) -> None:
+    def __init__(self, shape: Shape, weights: Weights, norm: RMSNorm) -> None:
         super().__init__()
         units = Heads(shape.mlp)
+        self.norm = norm
         self.gate_and_up = weights.fan_out(shape.hidden, gate_proj=[units], up_proj=[units])
         self.down = weights.fan_in("down_proj", units, shape.hidden)
 
-    def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+    def forward(self, stream: Stream, core: Core) -> Stream:
+        return Stream(*core.tokenwise(self.whole, *stream), stream.adapters)
+
+    def whole(self, residual: Tensor, update: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
+        residual, x = self.norm.add_and_normalise(residual, update)
         gate, up = self.gate_and_up(x, adapters).chunk(2, dim=1)
-        return self.down(silu(gate).mul_(up), adapters)
+        return residual, self.down(silu(gate).mul_(up), adapters)
 
 
 class GatedAttention(nn.Module):
-    """Grouped-query attention with a sigmoid gate on its output. In Fev it is not causal."""
+    """Grouped-query attention with a sigmoid gate on its output. In Fev it is not causal.
 
-    def __init__(self, shape: Shape, weights: Weights) -> None:
+    Nothing attends to the last layer's results. So that layer makes queries, and goes on, for the read tokens only.
+    """
+
+    def __init__(self, shape: Shape, weights: Weights, norm: RMSNorm, is_last: bool) -> None:
         super().__init__()
         size = self.head_size = shape.head_size
         gated_queries, keys = Heads(shape.query_heads, 2 * size), Heads(shape.kv_heads, size)
-        self.widths = [weights.local_width(run) for run in (gated_queries, keys, keys)]
-        self.inputs = weights.fan_out(shape.hidden, q_proj=[gated_queries], k_proj=[keys], v_proj=[keys])
+        self.norm, self.is_last = norm, is_last
+        self.widths = [weights.local_width(gated_queries), 2 * weights.local_width(keys)]
+        if is_last:
+            self.query_input = weights.fan_out(shape.hidden, q_proj=[gated_queries])
+            self.key_value_input = weights.fan_out(shape.hidden, k_proj=[keys], v_proj=[keys])
+        else:
+            self.inputs = weights.fan_out(shape.hidden, q_proj=[gated_queries], k_proj=[keys], v_proj=[keys])
         self.query_norm = zero_centred_norm(weights, "q_norm", size, shape.norm_eps)
         self.key_norm = zero_centred_norm(weights, "k_norm", size, shape.norm_eps)
         self.output = weights.fan_in("o_proj", Heads(shape.query_heads, size), shape.hidden)
@@ -57,20 +83,41 @@ class GatedAttention(nn.Module):
         exponents = torch.arange(0, shape.rotary_size, 2, dtype=torch.float32, device="cpu") / shape.rotary_size
         self.frequencies = frozen((1 / shape.rotary_base**exponents).to(weights.device))
 
-    def forward(self, x: Tensor, adapters: Tensor | None, core: Core) -> Tensor:
-        query, key, value, gate = core.tokenwise(self.before, x, adapters, core.positions)
-        return core.tokenwise(self.after, core.attention(query, key, value), gate, adapters)
+    def forward(self, stream: Stream, core: Core) -> Stream:
+        adapters = stream.adapters
+        if self.is_last:
+            key, value = core.tokenwise(self.keys_alone, *stream, core.positions)
+            *at_reads, positions = core.at_reads(*stream, core.positions)
+            residual, query, gate = core.tokenwise(self.queries_alone, *at_reads, positions)
+            adapters = at_reads[-1]
+        else:
+            residual, query, gate, key, value = core.tokenwise(self.before, *stream, core.positions)
+        attended = core.attention(query, key, value, at_reads=self.is_last)
+        return Stream(residual, core.tokenwise(self.after, attended, gate, adapters), adapters)
 
-    def before(self, x: Tensor, adapters: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
-        gated_query, key, value = self.inputs(x, adapters).split(self.widths, dim=1)
-        query, gate = _in_heads(gated_query, 2 * self.head_size).chunk(2, dim=2)
-        key, value = _in_heads(key, self.head_size), _in_heads(value, self.head_size)
-        angles = positions[:, None, None] * self.frequencies
-        query, key = _rotate(self.query_norm(query), angles), _rotate(self.key_norm(key), angles)
-        return query.to(x.dtype), key.to(x.dtype), value, gate
+    def before(self, residual: Tensor, update: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
+        residual, x = self.norm.add_and_normalise(residual, update)
+        gated_query, key_value = self.inputs(x, adapters).split(self.widths, dim=1)
+        return residual, *self._query_and_gate(gated_query, positions), *self._key_and_value(key_value, positions)
+
+    def keys_alone(self, residual: Tensor, update: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
+        _, x = self.norm.add_and_normalise(residual, update)
+        return self._key_and_value(self.key_value_input(x, adapters), positions)
+
+    def queries_alone(self, residual: Tensor, update: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
+        residual, x = self.norm.add_and_normalise(residual, update)
+        return residual, *self._query_and_gate(self.query_input(x, adapters), positions)
 
     def after(self, attended: Tensor, gate: Tensor, adapters: Tensor | None) -> Tensor:
         return self.output((attended * gate.sigmoid()).flatten(1), adapters)
+
+    def _query_and_gate(self, projected: Tensor, positions: Tensor) -> Tensors:
+        query, gate = _in_heads(projected, 2 * self.head_size).chunk(2, dim=2)
+        return _rotate(self.query_norm(query), positions[:, None, None] * self.frequencies).to(query.dtype), gate
+
+    def _key_and_value(self, projected: Tensor, positions: Tensor) -> Tensors:
+        key, value = _in_heads(projected, self.head_size).chunk(2, dim=1)
+        return _rotate(self.key_norm(key), positions[:, None, None] * self.frequencies).to(key.dtype), value
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -100,13 +147,14 @@ class CausalConvolution(nn.Module):
 class GatedDeltaNet(nn.Module):
     """A short causal convolution, the gated delta rule, and a gated norm."""
 
-    def __init__(self, shape: Shape, weights: Weights) -> None:
+    def __init__(self, shape: Shape, weights: Weights, norm: RMSNorm) -> None:
         super().__init__()
+        self.norm = norm
         keys = Heads(shape.delta_key_heads, shape.delta_key_size)
         values = Heads(shape.delta_value_heads, shape.delta_value_size)
         scalars = Heads(shape.delta_value_heads)
         self.key_size, self.value_size, self.looks_back = keys.size, values.size, shape.conv_taps - 1
-        self.widths = [weights.local_width(run) for run in (keys, keys, values, values, scalars, scalars)]
+        self.widths = [2 * weights.local_width(keys), *map(weights.local_width, (values, values, scalars, scalars))]
         self.inputs = weights.fan_out(
             shape.hidden,
             in_proj_qkv=[keys, keys, values],
@@ -114,27 +162,37 @@ class GatedDeltaNet(nn.Module):
             in_proj_b=[scalars],
             in_proj_a=[scalars],
         )
-        kernels = weights.rows("conv1d.weight", [keys, keys, values], 1, shape.conv_taps).split(self.widths[:3])
-        self.query_conv, self.key_conv, self.value_conv = map(CausalConvolution, kernels)
+        kernels = weights.rows("conv1d.weight", [keys, keys, values], 1, shape.conv_taps).split(self.widths[:2])
+        self.query_key_conv, self.value_conv = map(CausalConvolution, kernels)
         self.decay_rate = frozen(weights.rows("A_log", [scalars]).exp())
         self.step_bias = frozen(weights.rows("dt_bias", [scalars]))
-        self.norm = RMSNorm(weights.whole("norm.weight", values.size), shape.norm_eps)
+        self.output_norm = RMSNorm(weights.whole("norm.weight", values.size), shape.norm_eps)
         self.output = weights.fan_in("out_proj", values, shape.hidden)
 
-    def forward(self, x: Tensor, adapters: Tensor | None, core: Core) -> Tensor:
-        *inputs, gate = core.tokenwise(self.before, x, adapters, core.positions, looks_back=self.looks_back)
-        return core.tokenwise(self.after, core.delta_rule(*inputs), gate, adapters)
+    def forward(self, stream: Stream, core: Core) -> Stream:
+        back = max(self.looks_back, core.gates_look_back)
+        residual, gate, *inputs = core.tokenwise(self.before, *stream, core.positions, core.gates, looks_back=back)
+        update = core.tokenwise(self.after, core.delta_rule(*inputs), gate, stream.adapters)
+        return Stream(residual, update, stream.adapters)
 
-    def before(self, x: Tensor, adapters: Tensor | None, positions: Tensor) -> tuple[Tensor, ...]:
-        query, key, value, gate, beta, step = self.inputs(x, adapters).split(self.widths, dim=1)
-        query = _unit(_in_heads(self.query_conv(query, positions), self.key_size)).to(x.dtype)
-        key = _unit(_in_heads(self.key_conv(key, positions), self.key_size)).to(x.dtype)
-        value = _in_heads(self.value_conv(value, positions), self.value_size).to(x.dtype)
-        log_decay = -self.decay_rate * softplus(step + self.step_bias)
-        return query, key, value, log_decay, beta.float().sigmoid(), _in_heads(gate, self.value_size)
+    def before(
+        self,
+        residual: Tensor,
+        update: Tensor,
+        adapters: Tensor | None,
+        positions: Tensor,
+        gates: Callable[..., Tensors],
+    ) -> Tensors:
+        residual, x = self.norm.add_and_normalise(residual, update)
+        query_key, value, gate, beta, step = self.inputs(x, adapters).split(self.widths, dim=1)
+        query_key = _unit(_in_heads(self.query_key_conv(query_key, positions), self.key_size)).to(gate.dtype)
+        query, key = query_key.unflatten(1, (2, -1)).transpose(0, 1).contiguous()
+        value = _in_heads(self.value_conv(value, positions), self.value_size).to(gate.dtype)
+        log_decay, beta = gates(-self.decay_rate * softplus(step + self.step_bias), beta.float().sigmoid(), positions)
+        return residual, _in_heads(gate, self.value_size), query, key, value, log_decay, beta
 
     def after(self, recalled: Tensor, gate: Tensor, adapters: Tensor | None) -> Tensor:
-        return self.output(self.norm(recalled).mul_(silu(gate.float())).to(gate.dtype).flatten(1), adapters)
+        return self.output(self.output_norm(recalled).mul_(silu(gate.float())).flatten(1), adapters)
 
 
 def _in_heads(x: Tensor, size: int) -> Tensor:

@@ -3,17 +3,25 @@
 import torch
 from torch import Tensor
 
+from fev4b_vllm.backbone.tags import is_read
+
 # The token counts that steps are padded to, with a CUDA graph for each. Past the last, a step's arithmetic
 # outlasts its kernel launches, and padding would only cost.
 BUCKETS = [*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2048, 128), *range(2048, 4097, 256)]
 
 SHORTEST_PROMPT = 48  # the template alone is longer
+SHORTEST_QUESTION = 8  # the template of one, up to its marker, is longer
 TUNING_TOKENS = 1000  # of the prompt that kernels are tuned on: neither short nor long, and within any step
 
 
 def most_prompts(tokens: int) -> int:
     """How many prompts a step has room for. Each slot costs kernel time even when empty, so they are few."""
     return tokens // SHORTEST_PROMPT + 1  # +1 for the watchdog's heartbeat, which is shorter than SHORTEST_PROMPT
+
+
+def most_reads(tokens: int) -> int:
+    """How many read positions a step of the fast core has room for."""
+    return max(tokens // SHORTEST_QUESTION, BUCKETS[0])
 
 
 def sequence_starts(positions: Tensor, padding: Tensor) -> Tensor:
@@ -37,3 +45,12 @@ def device_boundaries(positions: Tensor, padding: Tensor) -> Tensor:
 def host_boundaries(positions: Tensor, padding: Tensor) -> list[int]:
     """The same sequences, without the empty ones. This waits for the device."""
     return sorted(set(device_boundaries(positions, padding).tolist()))
+
+
+def read_layout(tagged_ids: Tensor, padding: Tensor, boundaries: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The read tokens fill `slots` in order. Gives each slot's token, each token's slot, and the sequences' slots."""
+    reads = is_read(tagged_ids) & ~padding
+    so_far = reads.cumsum(0)
+    tokens = torch.searchsorted(so_far, torch.arange(1, slots + 1, device=reads.device))
+    before_boundary = torch.where(boundaries > 0, so_far[(boundaries - 1).clamp(min=0)], 0)
+    return tokens.clamp(max=len(reads) - 1), so_far * reads - 1, before_boundary.clamp(max=slots).int()

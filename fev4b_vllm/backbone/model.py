@@ -1,76 +1,110 @@
 """Qwen3.5's text backbone as Fev uses it: noncausal attention, unmerged adapters, and no state between steps."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from fev4b_vllm.backbone.core import Core
-from fev4b_vllm.backbone.layers import MLP, GatedAttention, GatedDeltaNet, zero_centred_norm
+from fev4b_vllm.backbone.layers import MLP, GatedAttention, GatedDeltaNet, Stream, zero_centred_norm
 from fev4b_vllm.backbone.projection import Projection, frozen
 from fev4b_vllm.backbone.shape import Shape
-from fev4b_vllm.backbone.tags import untagged
+from fev4b_vllm.backbone.tags import adapters_of, ids_of
 from fev4b_vllm.backbone.weights import Weights
 
 AllReduce = Callable[[Tensor], Tensor]
 
 
 class Layer(nn.Module):
-    def __init__(self, kind: str, shape: Shape, weights: Weights) -> None:
+    def __init__(self, index: int, shape: Shape, weights: Weights) -> None:
         super().__init__()
-        self.mixer_norm = zero_centred_norm(weights, "input_layernorm", shape.hidden, shape.norm_eps)
+        mixer_norm = zero_centred_norm(weights, "input_layernorm", shape.hidden, shape.norm_eps)
+        mlp_norm = zero_centred_norm(weights, "post_attention_layernorm", shape.hidden, shape.norm_eps)
         self.mixer = (
-            GatedAttention(shape, weights.under("self_attn"))
-            if kind == "full_attention"
-            else GatedDeltaNet(shape, weights.under("linear_attn"))
+            GatedAttention(shape, weights.under("self_attn"), mixer_norm, index == len(shape.layer_types) - 1)
+            if shape.layer_types[index] == "full_attention"
+            else GatedDeltaNet(shape, weights.under("linear_attn"), mixer_norm)
         )
-        self.mlp_norm = zero_centred_norm(weights, "post_attention_layernorm", shape.hidden, shape.norm_eps)
-        self.mlp = MLP(shape, weights.under("mlp"))
+        self.mlp = MLP(shape, weights.under("mlp"), mlp_norm)
 
-    def forward(
-        self, stream: Tensor, update: Tensor, adapters: Tensor | None, core: Core, all_reduce: AllReduce
-    ) -> tuple[Tensor, Tensor]:
-        """Takes and returns the residual stream, and the update that is still to be added to it."""
-        stream, x = core.tokenwise(self.mixer_norm.add_and_normalise, stream, update)
-        update = all_reduce(self.mixer(x, adapters, core))
-        stream, x = core.tokenwise(self.mlp_norm.add_and_normalise, stream, update)
-        return stream, all_reduce(core.tokenwise(self.mlp.forward, x, adapters))
+    def forward(self, stream: Stream, core: Core, all_reduce: AllReduce) -> Stream:
+        for block in (self.mixer, self.mlp):
+            stream = block(stream, core)
+            stream = stream._replace(update=all_reduce(stream.update))
+        return stream
+
+
+class Embeddings(nn.Module):
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.table = frozen(table)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return embedding(token_ids, self.table)
 
 
 class Backbone(nn.Module):
     """Under tensor parallelism, each rank holds a share of every layer, and `all_reduce` sums over the ranks."""
 
+    slab = math.inf
+
     def __init__(self, shape: Shape, weights: Weights, all_reduce: AllReduce = lambda share: share) -> None:
         super().__init__()
-        self.dtype = weights.dtype
+        self.dtype, self.device = weights.dtype, weights.device
         self.all_reduce = all_reduce
         self.has_several_adapters = len(weights.adapters) > 1
-        table = weights.whole("embed_tokens.weight", shape.vocabulary, shape.hidden, dtype=torch.bfloat16)
-        self.embeddings = frozen(table)
-        self.layers = nn.ModuleList(
-            Layer(kind, shape, weights.under(f"layers.{index}")) for index, kind in enumerate(shape.layer_types)
+        self.ends_at_reads = shape.layer_types[-1] == "full_attention"
+        self.embeddings: nn.Module = Embeddings(
+            weights.whole("embed_tokens.weight", shape.vocabulary, shape.hidden, dtype=torch.bfloat16)
         )
         self.norm = zero_centred_norm(weights, "norm", shape.hidden, shape.norm_eps)
+        self.layers = nn.ModuleList()
+        self.load(Layer(index, shape, weights.under(f"layers.{index}")) for index in range(len(shape.layer_types)))
         weights.require_all_taken()
 
-    def forward(self, token_ids: Tensor, positions: Tensor, padding: Tensor, core_type: type[Core]) -> Tensor:
-        """The final hidden state of each token. Prompts lie end to end, each with positions from 0, then padding."""
-        core = core_type(positions, padding)
-        token_ids, adapters = untagged(token_ids) if self.has_several_adapters else (token_ids, None)
-        update = embedding(token_ids, self.embeddings).to(self.dtype)
-        stream = torch.zeros_like(update)
-        for layer in self.layers:
-            stream, update = layer(stream, update, adapters, core, self.all_reduce)
-        _, hidden = core.tokenwise(self.norm.add_and_normalise, stream, update)
-        return hidden
+    def load(self, layers: Iterator[Layer]) -> None:
+        """Each layer's tensors come to the device only as it is taken."""
+        self.layers.extend(layers)
 
-    def run_alone(self, token_ids: list[int], core_type: type[Core]) -> Tensor:
+    def forward(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, core_type: type[Core]) -> Tensor:
+        """The final hidden state of each token that is tagged as read, and NaN for every other.
+
+        Prompts lie end to end, each with positions from 0, and then padding.
+        """
+        return self.run(self.layers, tagged_ids, positions, padding, core_type)
+
+    def run(
+        self, layers: Iterable[Layer], tagged_ids: Tensor, positions: Tensor, padding: Tensor, core_type: type[Core]
+    ) -> Tensor:
+        core = core_type(tagged_ids, positions, padding, self.slab)
+        stream = Stream(*core.call(self.embed, tagged_ids))
+        for layer in layers:
+            stream = layer(stream, core, self.all_reduce)
+        residual, update, _ = stream if self.ends_at_reads else core.at_reads(*stream)
+        return core.call(self.finish, residual, update, core.read_slots)
+
+    def embed(self, tagged_ids: Tensor) -> tuple[Any, ...]:
+        update = self.embeddings(ids_of(tagged_ids)).to(self.dtype)
+        return torch.zeros_like(update), update, adapters_of(tagged_ids) if self.has_several_adapters else None
+
+    def finish(self, residual: Tensor, update: Tensor, slots: Tensor) -> Tensor:
+        """Puts each read back in its token's row. One that found no slot gets NaN too, and not another's state."""
+        _, hidden = self.norm.add_and_normalise(residual, update)
+        has_slot = (slots >= 0) & (slots < len(hidden))
+        return torch.where(has_slot[:, None], hidden.to(self.dtype)[slots * has_slot], math.nan)
+
+    def run_alone(self, tagged_ids: list[int], core_type: type[Core]) -> Tensor:
         """One prompt, with no neighbour and no padding."""
+        return self.forward(*self.step_of([tagged_ids]), core_type)
+
+    def step_of(self, prompts: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
         # In vLLM's dtype for ids. Another one would make the fast core compile its functions again.
-        ids = torch.tensor(token_ids, dtype=torch.int32, device=self.embeddings.device)
-        positions = torch.arange(len(ids), device=ids.device)
-        return self.forward(ids, positions, torch.zeros_like(ids, dtype=torch.bool), core_type)
+        ids = torch.tensor([token for prompt in prompts for token in prompt], dtype=torch.int32, device=self.device)
+        positions = torch.cat([torch.arange(len(prompt), device=self.device) for prompt in prompts])
+        return ids, positions, torch.zeros_like(ids, dtype=torch.bool)
 
     def scale_adapters(self, adapters: Collection[int], factor: float) -> None:
         """In place, so that CUDA graphs see it. A power of two can be undone exactly."""

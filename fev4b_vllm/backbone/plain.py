@@ -1,16 +1,18 @@
 """The plain core: torch alone, on any device, a piece at a time. It serves CPUs, and judges the fast core."""
 
 import itertools
+import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from fev4b_vllm.backbone.core import Result
-from fev4b_vllm.backbone.layout import host_boundaries
+from fev4b_vllm.backbone.core import Core, Result
+from fev4b_vllm.backbone.layout import host_boundaries, read_layout
+from fev4b_vllm.backbone.tags import is_read
 
 # In tokens. They bound the memory that temporaries take, whatever the step's length.
 SLAB = 512
@@ -21,25 +23,16 @@ _CPU_CHUNK, _GPU_CHUNK = 16, 64  # short ones take less arithmetic, and long one
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class PlainCore:
-    def __init__(self, positions: Tensor, padding: Tensor) -> None:
-        self.positions = positions
-        self._sequences = [slice(*ends) for ends in itertools.pairwise(host_boundaries(positions, padding))]
+class PlainCore(Core):
+    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, slab: float = math.inf) -> None:
+        self.positions, self.slab = positions, min(slab, SLAB)
+        slots = max(1, int(is_read(tagged_ids).sum()))
+        boundaries = positions.new_tensor(host_boundaries(positions, padding))
+        self.read_tokens, self.read_slots, read_boundaries = read_layout(tagged_ids, padding, boundaries, slots)
+        self._sequences, self._read_sequences = _between(boundaries), _between(read_boundaries)
 
-    def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
-        tokens = len(self.positions)
-        if tokens <= SLAB:
-            return function(*inputs)
-        outputs: list[Tensor] = []
-        for slab in _pieces(slice(0, tokens), SLAB):
-            overlap = min(looks_back, slab.start)
-            rows = slice(slab.start - overlap, slab.stop)
-            result = function(*(None if each is None else each[rows] for each in inputs))
-            parts = result if isinstance(result, tuple) else (result,)
-            outputs = outputs or [part.new_empty(tokens, *part.shape[1:]) for part in parts]
-            for output, part in zip(outputs, parts, strict=True):
-                output[slab] = part[overlap:]
-        return cast(Result, tuple(outputs) if isinstance(result, tuple) else outputs[0])
+    def call(self, function: Callable[..., Result], *inputs: Any) -> Result:
+        return function(*inputs)
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         output = torch.empty_like(value)
@@ -50,13 +43,13 @@ class PlainCore:
                 output[chunk] = _delta_chunk(state, *(each.transpose(0, 1).float() for each in inputs)).transpose(0, 1)
         return output
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, at_reads: bool = False) -> Tensor:
         kv_heads = key.shape[1]
         output = torch.empty_like(query)
         with sdpa_kernel(_ATTENTION_BACKENDS):
-            for sequence in self._sequences:
+            for sequence, reads in zip(self._sequences, self._read_sequences, strict=True):
                 keys, values = (each[sequence].transpose(0, 1).contiguous()[None] for each in (key, value))
-                for block in _pieces(sequence, QUERY_BLOCK):
+                for block in _pieces(reads if at_reads else sequence, QUERY_BLOCK):
                     # Without a mask, the query heads that share a KV head are just more queries.
                     grouped = query[block].unflatten(1, (kv_heads, -1)).transpose(0, 1)
                     attended = self.attend_block(grouped.flatten(1, 2)[None], keys, values)
@@ -65,6 +58,10 @@ class PlainCore:
 
     def attend_block(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return scaled_dot_product_attention(queries, keys, values)
+
+
+def _between(boundaries: Tensor) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(boundaries.tolist())]
 
 
 def _pieces(whole: slice, size: int) -> list[slice]:

@@ -56,9 +56,15 @@ class FoldedProjection(Projection):
         self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(folded, None) if packed else folded)
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        if len(self.lora_a):
-            x = torch.cat([x, self.reduce(x, adapters)], dim=1)
+        x = self._with_reduced(x, adapters) if len(self.lora_a) else x.to(self.lora_a.dtype)
         return _onednn_linear(x, self.weight) if self.weight.is_mkldnn else linear(x, self.weight)
+
+    def _with_reduced(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        """[x; Ax]. The step that rounds x to BF16 puts it in place."""
+        wide = self.lora_a.new_empty(len(x), x.shape[1] + len(self.lora_a))
+        wide.as_strided(x.shape, wide.stride()).copy_(x)  # for a slice, Inductor would launch one more kernel
+        _fill_reduced(wide, self.lora_a, None if adapters is None else adapters[:, None] != self.owners)
+        return wide
 
 
 class WidenedProjection(Projection):
@@ -71,6 +77,15 @@ class WidenedProjection(Projection):
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         output = widened_linear(x, self.weight)
         return output.addmm_(self.reduce(x, adapters), self.lora_b.T) if len(self.lora_a) else output
+
+
+@torch.library.custom_op("fev4b::fill_reduced", mutates_args=["wide"])  # type: ignore[untyped-decorator]
+def _fill_reduced(wide: Tensor, lora_a: Tensor, is_foreign: Tensor | None) -> None:
+    """As `reduce`, from the first columns into the last. Inductor would give the product its own copy of x."""
+    x, reduced = wide.split([lora_a.shape[1], len(lora_a)], dim=1)
+    torch.mm(x, lora_a.T, out=reduced)
+    if is_foreign is not None:
+        reduced.masked_fill_(is_foreign, 0)
 
 
 def widened_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,17 +1,31 @@
-"""How a token says which adapter it is for: in bits of its id that no vocabulary reaches.
+"""How a token says which adapter it is for, and whether it is read: in bits of its id that no vocabulary reaches.
 
-The ids are already an input of every CUDA graph, so the choice needs no buffer of its own and no hook in vLLM's runner.
+The ids are already an input of every CUDA graph, so the tags need no buffer of their own and no hook in vLLM's runner.
 """
+
+from collections.abc import Iterable
 
 from torch import Tensor
 
 ID_BITS = 24  # Fev's ids take 18, and vLLM keeps them in 31
+_READ = 1 << 30
 
 
-def tagged(token_ids: list[int], adapter: int) -> list[int]:
-    return [adapter << ID_BITS | token for token in token_ids] if adapter else token_ids
+def tagged(token_ids: list[int], adapter: int, reads: Iterable[int]) -> list[int]:
+    """`reads` are the positions whose final hidden states are wanted."""
+    tagged_ids = [adapter << ID_BITS | token for token in token_ids] if adapter else token_ids.copy()
+    for position in reads:
+        tagged_ids[position] |= _READ
+    return tagged_ids
 
 
-def untagged(tagged_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's id, and its adapter."""
-    return tagged_ids & ((1 << ID_BITS) - 1), tagged_ids >> ID_BITS
+def ids_of(tagged_ids: Tensor) -> Tensor:
+    return tagged_ids & ((1 << ID_BITS) - 1)
+
+
+def adapters_of(tagged_ids: Tensor) -> Tensor:
+    return (tagged_ids & (_READ - 1)) >> ID_BITS
+
+
+def is_read(tagged_ids: Tensor) -> Tensor:
+    return tagged_ids >= _READ

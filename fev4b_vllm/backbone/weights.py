@@ -1,6 +1,6 @@
 """Hands each module its tensors: checked against the config, cut to this rank's share, and on the device."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
@@ -35,6 +35,10 @@ class Heads:
         return self.count * self.size
 
 
+def unquantized_projection(base: Tensor, adapters: Sequence[Factors], head_size: int, dtype: torch.dtype) -> nn.Module:
+    return WidenedProjection(base, adapters) if dtype == torch.float32 else FoldedProjection(base, adapters)
+
+
 @dataclass(frozen=True)
 class Weights:
     """The text backbone's tensors and each adapter's, under names such as `layers.0.mlp.up_proj.lora_A.weight`."""
@@ -46,6 +50,7 @@ class Weights:
     dtype: torch.dtype  # of the arithmetic. Matrices are stored in BF16 either way.
     rank: int = 0
     ranks: int = 1
+    projection: Callable[[Tensor, Sequence[Factors], int, torch.dtype], nn.Module] = unquantized_projection
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
 
@@ -74,13 +79,13 @@ class Weights:
         """The named linear layers as one, with this rank's share of each one's outputs, side by side."""
         bases = [self.rows(f"{name}.weight", runs, inputs, dtype=torch.bfloat16) for name, runs in outputs.items()]
         adapters = [adapter._fan_out_factors(inputs, outputs) for adapter in self._each_adapter()]
-        return self._projection(torch.cat(bases), adapters)
+        return self.projection(torch.cat(bases), adapters, 1, self.dtype)
 
     def fan_in(self, name: str, inputs: Heads, outputs: int) -> nn.Module:
         """A linear layer on this rank's share of the inputs. The ranks' results add up to the whole."""
         base = self.whole(f"{name}.weight", outputs, inputs.width, dtype=torch.bfloat16)
         adapters = [adapter._fan_in_factors(name, inputs, outputs) for adapter in self._each_adapter()]
-        return self._projection(base[:, self._share(inputs)].contiguous(), adapters)
+        return self.projection(base[:, self._share(inputs)].contiguous(), adapters, inputs.size, self.dtype)
 
     def require_all_taken(self) -> None:
         if unused := set(self.tensors).union(*self.adapters) - self.taken:
@@ -117,7 +122,3 @@ class Weights:
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
-
-    def _projection(self, base: Tensor, adapters: Sequence[Factors]) -> nn.Module:
-        kind = WidenedProjection if self.dtype == torch.float32 else FoldedProjection
-        return kind(base, adapters)

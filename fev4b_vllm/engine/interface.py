@@ -25,6 +25,22 @@ class Parity:
 
 
 @dataclass(frozen=True)
+class Drift:
+    """How far quantization moved the answers to some sample questions, at the start."""
+
+    questions: int = 0
+    mean: float = 0.0  # of the total-variation distances between a question's probabilities before and after
+    largest: float = 0.0
+    logits: float = 0.0  # as a share of their spread
+
+    def __str__(self) -> str:
+        return (
+            f"moves the probabilities of {self.questions} sample questions by {self.mean:.3f} on average and "
+            f"{self.largest:.3f} at most, and their logits by {self.logits:.1%} of their spread"
+        )
+
+
+@dataclass(frozen=True)
 class EngineInfo:
     device: str
     tokens_per_second: float  # of all replicas together, measured at warm-up
@@ -34,6 +50,7 @@ class EngineInfo:
     numerics: str = "float32"  # the dtype, and any quantization
     fast_path_failure: str | None = None  # why the plain core serves on a GPU that should run the fast one
     parity: Parity | None = None  # None unless the fast core serves
+    drift: Drift | None = None  # None unless the weights are INT8
 
 
 class Scorer(Protocol):

@@ -15,8 +15,9 @@ from fev4b_vllm.backbone.core import Core
 from fev4b_vllm.backbone.layout import TUNING_TOKENS
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.backbone.quantized import Int8Backbone
 from fev4b_vllm.backbone.shape import Shape
-from fev4b_vllm.backbone.tags import untagged
+from fev4b_vllm.backbone.tags import ids_of
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from fev4b_vllm.model.adapter import under_bare_names
 from fev4b_vllm.vllm_plugin.marks import mark_each_layer, marking_plain_core, marking_tensors
@@ -65,14 +66,14 @@ class Fev4BForDecision(nn.Module):
             group.rank_in_group,
             group.world_size,
         )
-        self.backbone = Backbone(Shape(**self._ours["shape"]), share, group.all_reduce)
+        parts, samples = (Shape(**self._ours["shape"]), share, group.all_reduce), self._ours["int8"]
+        self.backbone = Int8Backbone(*parts, **samples) if samples else Backbone(*parts)
         mark_each_layer(self.backbone, self._vllm_config)
         self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         """vLLM asks every model for this."""
-        token_ids, _ = untagged(input_ids)
-        return self.backbone.embeddings[token_ids]
+        return self.backbone.embeddings(ids_of(input_ids))
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
         if self._needs_tuning:

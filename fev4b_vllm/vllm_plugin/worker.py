@@ -27,6 +27,12 @@ class Checks:
             logits: list[list[float]] = model.read_out(hidden[positions]).tolist()
         return logits
 
+    def unquantized_logits(self) -> list[list[float]]:
+        """The whole readout for each question of the probes, as the weights gave it before they were quantized."""
+        model = self.get_model()
+        logits: list[list[float]] = model.read_out(model.backbone.unquantized_states).tolist()
+        return logits
+
     def peak_gpu_bytes(self) -> int:
         """The most that torch's allocator has held. CUDA's own context and kernels come on top."""
         return int(torch.cuda.max_memory_reserved())

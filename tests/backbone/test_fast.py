@@ -20,14 +20,14 @@ from fev4b_vllm.backbone.fast import FastCore
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.shape import Shape
-from fev4b_vllm.backbone.tags import tagged
+from fev4b_vllm.backbone.tags import is_read, tagged
 from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, REPEATS_MAY_DIFFER, Proof, difference
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
-from tests.support.backbone import empty_backbone, load_backbone, step
+from tests.support.backbone import all_read, empty_backbone, load_backbone, some_read, step
 from tests.support.card import kernels
 from tests.support.card.graphs import Graph, as_launch, emulate_graphs
 from tests.support.card.hollow import Hollow, hollow_kernels
@@ -63,7 +63,7 @@ def launches(backbone, inputs):
     finally:
         graph.capture_end()
     return [
-        (name, [each.shape if isinstance(each, torch.Tensor) else each for each in tree_leaves(arguments)])
+        (name, [each.shape if isinstance(each, torch.Tensor) else str(each) for each in tree_leaves(arguments)])
         for name, _, *arguments in graph.launches
     ]
 
@@ -73,13 +73,13 @@ def test_it_never_waits_for_the_device(unfused, grids_only, width, ranks):
     """A meta tensor has no values, so whatever would read one on the host raises."""
     backbone, inputs = empty_backbone(width, 4, ranks=ranks), step([[1] * 100], 128, "meta")
     assert backbone(*inputs, FastCore).shape == (128, width["hidden_size"])
-    with pytest.raises(NotImplementedError, match="meta tensor"):
+    with pytest.raises(RuntimeError, match="meta tensor"):
         backbone(*inputs, PlainCore)
 
 
 def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, package, overlays):
     backbone = load_backbone(package, torch.bfloat16, overlays=overlays.values())
-    steps = [[[1] * 250], [tagged([2] * 49, 3)] * 5, [[3] * 4, tagged([4] * 65, 2), tagged([5] * 187, 1)]]
+    steps = [[[1] * 250], [some_read([2] * 49, 3)] * 5, [[3] * 4, all_read([4] * 65, 2), some_read([5] * 187, 1)]]
     first, *others = (launches(backbone, step(prompts, 256)) for prompts in steps)
     assert {"chunk_fwd_kernel_o", "_flash_attention_forward"} <= {name for name, _ in first}
     assert others == [first, first]
@@ -91,48 +91,58 @@ def test_one_adapter_pays_nothing_for_the_choice(unfused, grids_only):
     one, two = (
         Counter(name for name, _ in launches(empty_backbone(FULL_WIDTH, 4, overlays=n), inputs)) for n in (0, 1)
     )
-    adapted_projections = 4 * 2 + 2
-    assert (two - one)["where"] == (two - one)["eq"] == adapted_projections
-    assert not one - two and not one["bitwise_and"] and two["bitwise_and"]
+    adapted_projections = 4 * 2 + 3
+    assert (two - one)["ne"] == adapted_projections and not one["ne"] and not one - two
 
 
 @pytest.mark.parametrize(
-    ("core", "dtype", "width", "ranks", "overlays"),
+    ("core", "dtype", "width", "ranks", "overlays", "int8"),
     [
-        (FastCore, torch.bfloat16, FULL_WIDTH, 1, 0),
-        (FastCore, torch.bfloat16, FULL_WIDTH, 1, MAX_OVERLAYS),
-        (FastCore, torch.bfloat16, FULL_WIDTH, 4, MAX_OVERLAYS),
-        (FastCore, torch.bfloat16, WIDTH_27B, 4, 0),
-        (PlainCore, torch.bfloat16, FULL_WIDTH, 1, 0),
-        (PlainCore, torch.float32, FULL_WIDTH, 1, MAX_OVERLAYS),
+        (FastCore, torch.bfloat16, FULL_WIDTH, 1, 0, False),
+        (FastCore, torch.bfloat16, FULL_WIDTH, 1, MAX_OVERLAYS, False),
+        (FastCore, torch.bfloat16, FULL_WIDTH, 4, MAX_OVERLAYS, False),
+        (FastCore, torch.bfloat16, WIDTH_27B, 4, 0, False),
+        (PlainCore, torch.bfloat16, FULL_WIDTH, 1, 0, False),
+        (PlainCore, torch.float32, FULL_WIDTH, 1, MAX_OVERLAYS, False),
+        (FastCore, torch.bfloat16, FULL_WIDTH, 1, 0, True),
+        (FastCore, torch.bfloat16, WIDTH_27B, 2, MAX_OVERLAYS, True),
+        (PlainCore, torch.float32, FULL_WIDTH, 1, 0, True),
     ],
 )
-def test_the_memory_estimate_is_a_close_upper_bound(unfused, monkeypatch, core, dtype, width, ranks, overlays):
+def test_the_memory_estimate_is_a_close_upper_bound(unfused, monkeypatch, core, dtype, width, ranks, overlays, int8):
     """For one prompt, and for as many as a step has slots, on a card where torch has no fused attention."""
     monkeypatch.setattr(plain, "_ATTENTION_BACKENDS", [SDPBackend.MATH])
-    shape = Shape.of(text_config(width, 4))
+    width = width | {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
+    shape, shortest = Shape.of(text_config(width, 4)), layout.SHORTEST_PROMPT
     with Hollow() as card:  # not in inference mode, which would hide the temporaries inside attention
         hollow_kernels(card, monkeypatch.setattr)
-        backbone = empty_backbone(width, 4, dtype, ranks, overlays, device="cpu")
+        backbone = empty_backbone(width, 4, dtype, ranks, overlays, device="cpu", int8=int8)
         for tokens in (layout.BUCKETS[-1], 16384):
             measured = 0
-            for prompts in ([[0] * tokens], [[0] * layout.SHORTEST_PROMPT] * (tokens // layout.SHORTEST_PROMPT)):
+            for prompts in ([some_read([0] * tokens)], [some_read([0] * shortest)] * (tokens // shortest)):
                 inputs, before = step(prompts, tokens), card.live_bytes
                 card.reset_peak()
                 backbone(*inputs, core)
                 measured = max(measured, card.peak_bytes - before)
-            assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore) <= 1.4 * measured
+            assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore, int8) <= 1.4 * measured
 
 
 @pytest.mark.parametrize("lengths", [[1], [3000, 60, 1100]], ids=["vllm's shortest dummy run", "above every bucket"])
 def test_steps_that_no_graph_holds(narrow, unfused, monkeypatch, lengths):
     kernels.quick_delta_rule(monkeypatch.setattr)
-    backbone, inputs = (
-        load_backbone(narrow, torch.bfloat16),
-        step([[n % 1000 for n in range(each)] for each in lengths]),
-    )
-    found, expected = (backbone(*inputs, core).float() for core in (FastCore, PlainCore))
+    backbone = load_backbone(narrow, torch.bfloat16)
+    inputs = step([tagged([n % 1000 for n in range(each)], 0, range(0, each, 20)) for each in lengths])
+    found, expected = (backbone(*inputs, core).float()[is_read(inputs[0])] for core in (FastCore, PlainCore))
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
+
+
+def test_a_read_that_finds_no_slot_gets_no_others_state(narrow, unfused, monkeypatch):
+    kernels.quick_delta_rule(monkeypatch.setattr)
+    backbone, inputs = load_backbone(narrow, torch.bfloat16), step([all_read(list(range(50)))] * 2, 128)
+    found, expected = (backbone(*inputs, core).float() for core in (FastCore, PlainCore))
+    slots = layout.most_reads(128)
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1))[:slots].max() < 0.03
+    assert found[slots:].isnan().all() and expected[:100].isfinite().all()
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +178,7 @@ def test_a_right_core_passes_in_every_bucket(prove, buckets):
 def test_a_difference_between_identical_runs_is_reported(prove, monkeypatch, bucket):
     torch.manual_seed(0)
     change_attention(
-        monkeypatch, lambda output, *_: output * (1 + 0.01 * (len(output) == bucket) * torch.randn_like(output))
+        monkeypatch, lambda output, _, key, __: output * (1 + 0.01 * (len(key) == bucket) * torch.randn_like(output))
     )
     assert prove()[0].noise > REPEATS_MAY_DIFFER
 
@@ -182,7 +192,7 @@ def test_only_what_changes_probabilities_counts_as_a_difference(seed, shift, sha
 
 def change_attention(monkeypatch, change):
     attention = FastCore.attention
-    monkeypatch.setattr(FastCore, "attention", lambda self, *inputs: change(attention(self, *inputs), *inputs))
+    monkeypatch.setattr(FastCore, "attention", lambda self, *given, **k: change(attention(self, *given, **k), *given))
 
 
 def causal_attention(monkeypatch):
@@ -193,10 +203,8 @@ def causal_attention(monkeypatch):
 
 
 def forgetful_delta_rule(monkeypatch):
-    right = FastCore.delta_rule
-    monkeypatch.setattr(
-        FastCore, "delta_rule", lambda self, q, k, v, decay, beta: right(self, q, k, v, decay - 1, beta)
-    )
+    right = FastCore.gates
+    monkeypatch.setattr(FastCore, "gates", staticmethod(lambda decay, *rest: right(decay - 1, *rest)))
 
 
 def not_a_number(monkeypatch):
@@ -223,7 +231,7 @@ def boundaries_frozen_at_capture(monkeypatch):
 
 def wrong_at(tokens):
     def fault(monkeypatch):
-        change_attention(monkeypatch, as_launch(lambda output, *_: -output if len(output) in tokens else output))
+        change_attention(monkeypatch, as_launch(lambda output, _, key, __: -output if len(key) in tokens else output))
 
     return fault
 

@@ -14,7 +14,7 @@ from benchmarks.gpu.graphed import GraphedBackbone
 from fev4b_vllm.backbone import fast, model, projection
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
 from fev4b_vllm.backbone.plain import SLAB, PlainCore
-from fev4b_vllm.backbone.tags import tagged, untagged
+from fev4b_vllm.backbone.tags import adapters_of, ids_of, is_read, tagged
 from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
@@ -23,7 +23,7 @@ from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
 from tests.backbone.test_plain import random_ids, worst_error
-from tests.support.backbone import load_backbone, step
+from tests.support.backbone import all_read, load_backbone, step
 from tests.support.card import kernels
 from tests.support.card.graphs import Graph, emulate_graphs
 from tests.support.overlays import build_overlays
@@ -40,8 +40,10 @@ def narrow(tmp_path_factory):
 
 @given(st.lists(st.integers(0, FULL_WIDTH["vocab_size"] - 1), min_size=1), st.integers(0, MAX_OVERLAYS))
 def test_a_tag_survives_vllms_integers_and_no_token_changes_it(token_ids, adapter):
-    ids, adapters = untagged(torch.tensor(tagged(token_ids, adapter), dtype=torch.int32))
-    assert (ids.tolist(), set(adapters.tolist())) == (token_ids, {adapter})
+    reads, given = list(range(0, len(token_ids), 3)), token_ids.copy()
+    tags = torch.tensor(tagged(given, adapter, reads), dtype=torch.int32)
+    assert ids_of(tags).tolist() == token_ids == given and set(adapters_of(tags).tolist()) == {adapter}
+    assert is_read(tags).nonzero()[:, 0].tolist() == reads
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypa
     reference, prompts, expected = Reference(narrow, narrow / "adapter"), [], []
     for adapter, folder in turns:
         ids = random_ids(SHORTEST_PROMPT if prompts else SLAB + 1, adapter)
-        prompts.append(tagged(ids, adapter))
+        prompts.append(all_read(ids, adapter))
         reference.load_adapter(folder)
         expected += reference.hidden_states(torch.tensor(ids))
     hidden = load_backbone(narrow, dtype, overlays=overlays)(*step(prompts, len(expected) + 40), PlainCore)
@@ -68,7 +70,7 @@ def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypa
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_overlay_that_overflows_changes_no_other(package, overlays, dtype):
     backbone = load_backbone(package, dtype, overlays=overlays.values())
-    inputs = step([tagged(random_ids(50), adapter) for adapter in range(4)])
+    inputs = step([all_read(random_ids(50), adapter) for adapter in range(4)])
     before = backbone(*inputs, PlainCore).unflatten(0, (4, 50))
     backbone.scale_adapters([2], torch.inf)
     after = backbone(*inputs, PlainCore).unflatten(0, (4, 50))
@@ -109,12 +111,7 @@ def test_the_self_check_passes_and_leaves_the_weights_as_they_were(start):
 
 def choosing(change):
     """A fault in which adapter each token gets."""
-
-    def with_other_adapters(tagged_ids):
-        ids, adapters = untagged(tagged_ids)
-        return ids, change(adapters)
-
-    return lambda patch: patch(model, "untagged", with_other_adapters)
+    return lambda patch: patch(model, "adapters_of", lambda tagged_ids: change(adapters_of(tagged_ids)))
 
 
 def frozen_at_capture(adapters):

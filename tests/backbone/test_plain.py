@@ -4,8 +4,6 @@ import itertools
 import random
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,8 +14,9 @@ from fev4b_vllm.backbone import projection
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, device_boundaries, host_boundaries, most_prompts
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import SLAB, PlainCore
+from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.backbone.weights import Weights, WeightsError
-from tests.support.backbone import load_backbone, read_package, step
+from tests.support.backbone import all_read, load_backbone, on_each_rank, read_package, step
 from tests.support.package import NARROW, build_package
 from tests.support.reference import Reference
 
@@ -36,36 +35,34 @@ def worst_error(found, expected):
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
 def test_every_token_of_a_packed_and_padded_step(package, dtype, limit):
-    """The prompts end just before a slab's edge, on one and just after one."""
-    prompts = [random_ids(length, seed) for seed, length in enumerate([1, 2, SLAB - 4, SLAB + 1, SLAB + 1, 70])]
+    """The step is four whole slabs. The prompts end just before a slab's edge, on one and just after one."""
+    lengths = [1, 2, SLAB - 4, SLAB + 1, SLAB + 1, SLAB - 41]
+    prompts = [random_ids(length, seed) for seed, length in enumerate(lengths)]
     reference = Reference(package, package / "adapter")
     expected = torch.cat([reference.hidden_states(torch.tensor(prompt)) for prompt in prompts])
-    hidden = load_backbone(package, dtype)(*step(prompts, len(expected) + 40), PlainCore)
+    hidden = load_backbone(package, dtype)(*step(list(map(all_read, prompts)), len(expected) + 40), PlainCore)
     assert worst_error(hidden[: len(expected)], expected) < limit
+
+
+@pytest.mark.parametrize("layers", [4, 5], ids=["ending in attention", "ending in DeltaNet"])
+def test_only_the_tokens_that_are_read_get_a_state(tmp_path, layers):
+    """The second prompt is read nowhere, and the padding holds stale tags."""
+    package, prompts = build_package(tmp_path, NARROW, layers), [random_ids(50, seed) for seed in range(3)]
+    reference, backbone = Reference(package, package / "adapter"), load_backbone(package, torch.float32)
+    expected = torch.cat([reference.hidden_states(torch.tensor(prompt)) for prompt in prompts])
+    hidden = backbone(*step(list(map(tagged, prompts, [0] * 3, [[0, 49], [], [0, 20]])), 160), PlainCore)
+    reads = [0, 49, 100, 120]
+    assert worst_error(hidden[reads], expected[reads]) < 1e-5
+    assert hidden.isfinite().any(1).nonzero()[:, 0].tolist() == reads
+    assert backbone.run_alone(prompts[0], PlainCore).isnan().all()  # as in vLLM's dummy steps
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 8])
 def test_tensor_parallel_ranks_with_the_heads_of_the_27b(tmp_path, ranks):
     """Eight ranks share the four KV heads."""
     package = build_package(tmp_path, NARROW | HEADS_OF_27B)
-    shape, tensors, adapters = read_package(package)
-    ids, shares, meeting = random_ids(40), [None] * ranks, threading.Barrier(ranks, timeout=60)
-
-    def run(rank):
-        def all_reduce(share):
-            shares[rank] = share
-            meeting.wait()
-            total = sum(shares)
-            meeting.wait()
-            return total
-
-        return Backbone(shape, Weights(tensors, adapters, 2.0, CPU, torch.float32, rank, ranks), all_reduce).run_alone(
-            ids, PlainCore
-        )
-
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(ranks) as threads:
-        patch.setattr(projection, "_scratch", projection._scratch.__wrapped__)  # real ranks are processes
-        results = list(threads.map(run, range(ranks)))
+    shape, ids = read_package(package)[0], random_ids(40)
+    results = on_each_rank(package, ranks, lambda *parts: Backbone(*parts).run_alone(all_read(ids), PlainCore))
     expected = Reference(package, package / "adapter").hidden_states(torch.tensor(ids))
     assert max(worst_error(hidden, expected) for hidden in results) < 1e-5
     assert [count for count in range(1, 17) if shape.splits_into(count)] == [1, 2, 4, 8]
@@ -78,8 +75,8 @@ def test_the_delta_rule_equals_its_recurrence(lengths, decay_rate):
     query, key = torch.nn.functional.normalize(torch.randn(2, tokens, 2, 8, generator=generator), dim=-1)
     value = torch.randn(tokens, 6, 4, generator=generator)
     decay, beta = torch.rand(2, tokens, 6, generator=generator)
-    _, positions, padding = step([[0] * length for length in lengths])
-    found = PlainCore(positions, padding).delta_rule(query, key, value, -decay_rate * decay, beta)
+    ids, positions, padding = step([[0] * length for length in lengths])
+    found = PlainCore(ids, positions, padding).delta_rule(query, key, value, -decay_rate * decay, beta)
     for head, token in itertools.product(range(6), range(tokens)):
         if positions[token] == 0:
             state = torch.zeros(8, 4, dtype=torch.float64)
@@ -115,9 +112,9 @@ def test_vllms_dummy_steps_have_no_more_sequences_than_a_real_one_can(tokens, pa
 
 def test_a_neighbours_nan_stays_with_it(package):
     backbone = load_backbone(package, torch.float32)
-    backbone.embeddings[7] = torch.nan  # also the padding's token
-    prompt = list(range(10, 60))
-    hidden = backbone(*step([[7] * 5, prompt, [7] * 48], 110), PlainCore)
+    backbone.embeddings.table[7] = torch.nan  # also the padding's token
+    prompt = all_read(list(range(10, 60)))
+    hidden = backbone(*step([all_read([7] * 5), prompt, [7] * 48], 110), PlainCore)
     assert hidden[0].isnan().all()
     assert worst_error(hidden[5:55], backbone.run_alone(prompt, PlainCore)) < 1e-5
 

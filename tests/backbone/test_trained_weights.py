@@ -1,8 +1,11 @@
-"""The start-up comparison on trained weights. Downloads SmolLM2-135M-Instruct (270 MB)."""
+"""The checks of a start, on trained weights. Downloads SmolLM2-135M-Instruct (270 MB)."""
 
 import pytest
 
+from benchmarks.int8 import TrainedModel, drifts
 from benchmarks.rounding import FAULTS, TwoRoundings, uncentred_difference
+from fev4b_vllm.engine.child.drift import MAX_LOGIT_DIFFERENCE, is_gross
+from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.errors import FastPathFailed
 
 pytestmark = pytest.mark.slow
@@ -16,3 +19,11 @@ def test_two_valid_roundings_pass_with_room_to_spare_and_no_fault_does():
     for fault in FAULTS:
         with pytest.raises(FastPathFailed):
             roundings.compare(192, fault)
+
+
+def test_the_start_accepts_our_int8_and_refuses_plain_int8():
+    model = TrainedModel("HuggingFaceTB/SmolLM2-135M-Instruct")
+    found = drifts(model, [Samples(model.prompter).neighbour()])
+    ours, plain = (found[recipe, "the start's samples"] for recipe in ("ours", "plain"))
+    print(found)
+    assert ours.logits < MAX_LOGIT_DIFFERENCE / 2 and not is_gross(ours) and is_gross(plain)

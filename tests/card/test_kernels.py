@@ -1,6 +1,6 @@
 """The fast core's kernels without a GPU. Each case has a process of its own, since Triton reads its mode at import."""
 
-import json
+import re
 import subprocess
 import sys
 
@@ -29,7 +29,7 @@ def compare_delta_rules(capability):
     from tests.support.backbone import step
 
     torch.manual_seed(0)
-    _, *layout = step([[0] * length for length in (63, 4, 64, 130)], 288)
+    layout = step([[0] * length for length in (63, 4, 64, 130)], 288)
     query, key = torch.nn.functional.normalize(torch.randn(2, 288, 1, 128), dim=-1)
     value, log_decay, beta = (
         torch.randn(288, 3, 128),
@@ -37,9 +37,11 @@ def compare_delta_rules(capability):
         torch.rand(288, 3),
     )
     expected = PlainCore(*layout).delta_rule(query, key, value, log_decay, beta)
-    found = FastCore(*layout).delta_rule(query, key, value, log_decay, beta)
+    core = FastCore(*layout)
+    gates = core.gates(log_decay, beta, core.positions)
+    found = core.delta_rule(query, key, value, *gates)
     value[63:67] = value[261:] = torch.nan
-    beside_nan = FastCore(*layout).delta_rule(query, key, value, log_decay, beta)
+    beside_nan = core.delta_rule(query, key, value, *gates)
     others = [*range(63), *range(67, 261)]
     print(
         ((found - expected).abs().max() / expected.abs().max()).item(), torch.equal(found[others], beside_nan[others])
@@ -54,12 +56,16 @@ def test_the_delta_rule_in_tritons_interpreter(capability):
     assert float(error) < 1e-4 and untouched_by_neighbours == "True"
 
 
-@pytest.mark.parametrize(("capability", "overlays"), [((8, 6), 0), ((9, 0), 8)], ids=str)
-def test_the_kernels_compile_once_for_all_lengths(capability, overlays):
-    shared_memory = json.loads(python("-m", "tests.support.card.compiling", "{}.{}".format(*capability), str(overlays)))
-    assert sum(name.startswith("chunk_") for name in shared_memory) == 5  # fla's
-    assert sum(name.startswith("triton_") for name in shared_memory) >= 6  # Inductor's, of six functions
-    assert max(shared_memory.values()) <= SHARED_MEMORY[capability]
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [("--capability 8.6", 499), ("--capability 9.0 --overlays 8 --quantization int8", 1000)],
+    ids=["bf16", "int8"],
+)
+def test_the_kernels_compile_once_for_all_lengths_and_are_few(flags, most):
+    report = python("-m", "benchmarks.launches", *flags.split(), "--tokens", "32", "125", "128", "4096", "16384")
+    launches = dict(re.findall(r"^\| 128 \| (.+?) \| ([\d,]+) \|", report, re.MULTILINE))
+    assert launches["the delta rule"] == "96" and ("INT8 products" in launches) == ("int8" in flags)
+    assert 400 < int(launches["total"].replace(",", "")) <= most
 
 
 @pytest.mark.parametrize(("plugin", "warns"), [("", True), ("import fev4b_vllm.vllm_plugin.fev_model", False)])

@@ -10,7 +10,7 @@ import pytest
 from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm, variables_for
 from tests.support.overlays import MixedTraffic, build_overlays
 from tests.support.package import TINY, WORDS, build_package
-from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
+from tests.support.parity import FP32_LIMIT, INT8_LIMIT, REQUESTS, assert_parity
 from tests.support.recordings import add_oracles_recordings
 from tests.support.reference import Reference
 from tests.support.server import FAKE, FAKE_CLI, PATIENT, ROOT, Server, noul_request, read_response
@@ -116,6 +116,18 @@ def test_overlapping_steps_keep_their_own_inputs_and_logits(start, tiny):
         for leaving in callers[::2]:  # some are waiting, and some are in a step
             leaving.close()
         assert_parity([read_response(caller).json() for caller in callers[1::2]], expected[1::2], FP32_LIMIT)
+
+
+def test_int8_in_the_graphs_of_two_cards_with_overlays(start, tiny, tmp_path):
+    traffic = MixedTraffic(tiny, build_overlays(tiny, tmp_path), [*REQUESTS[:8], noul_request("late " * 300)])
+    flags = ("--quantization", "int8", "--tensor-parallel-size", 2, *traffic.flags)
+    with start(H100, "--max-model-len", 512, *flags) as server:
+        assert "int8, fast core in CUDA graphs" in server.log, server.log
+        assert "INT8 moves the probabilities of 12 sample questions" in server.log
+        before = len(server.log)
+        traffic.assert_parity([server.decide(request) for request in traffic.requests], INT8_LIMIT)
+        traffic.assert_parity(server.decide_at_once(traffic.requests), INT8_LIMIT)
+        assert "replayed" in server.log[before:]
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,11 @@ def test_a_convolution_is_not_widened(shape, dtype):
     assert layer.weight.dtype == dtype
 
 
+def test_int8_is_refused(set_up):
+    with pytest.raises(StartupError, match="--quantization=int8 is for Fev"):
+        set_up("llama", quantization="int8")
+
+
 def test_the_first_mamba_is_refused_on_a_cpu(set_up):
     set_up("mamba2", device=CPU)
     with pytest.raises(StartupError, match="Use a GPU"):

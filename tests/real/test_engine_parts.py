@@ -70,8 +70,8 @@ def test_the_pooler_refuses_more_prompts_than_slots():
 
 def test_embedding_an_id_ignores_its_adapter(package):
     shell = SimpleNamespace(backbone=load_backbone(package, torch.float32))
-    found = Fev4BForDecision.embed_input_ids(shell, torch.tensor(tagged([5, 9], adapter=3)))
-    assert torch.equal(found, shell.backbone.embeddings[[5, 9]])
+    found = Fev4BForDecision.embed_input_ids(shell, torch.tensor(tagged([5, 9], adapter=3, reads=[1])))
+    assert torch.equal(found, shell.backbone.embeddings.table[[5, 9]])
 
 
 def arguments(folder, device=A10, **settings):
@@ -183,6 +183,12 @@ def test_an_8_gb_card_is_refused_but_two_will_do():
     with pytest.raises(StartupError, match=r"needs at least 9\.\d GiB, and the card has 7\.5 GiB free"):
         lengths(7.5)
     assert lengths(7.5, tensor_parallel_size=2).prompt >= 4096
+
+
+def test_int8_fits_an_8_gb_card():
+    with pytest.raises(StartupError, match="--quantization nearly halves"):
+        lengths(7.2)
+    assert lengths(7.2, quantization="int8").prompt >= 8192
 
 
 @pytest.mark.parametrize(

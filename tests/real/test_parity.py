@@ -59,7 +59,7 @@ def test_an_overlay(keyed_overlay, package, overlay):
 def test_fp32_with_three_overlays_in_the_same_steps(ranks, tmp_path, request):
     if ranks > 1:
         request.getfixturevalue("two_devices")
-    package = build_package(tmp_path / "package", NARROW, layers=32)
+    package = build_package(tmp_path / "package", NARROW | {"full_attention_interval": 4}, layers=32)
     traffic = MixedTraffic(package, build_overlays(package, tmp_path), REQUESTS)
     flags = ("--dtype", "float32", "--tensor-parallel-size", ranks, *traffic.flags, *PATIENT)
     env = {"ENGINE": "tests.support.mixing_host", "MIX": str(tmp_path / "mix")}

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.parity import REQUESTS, assert_parity
+from fev4b_vllm.tools.check.render import render
+from tests.support.parity import INT8_LIMIT, REQUESTS, assert_parity
 from tests.support.recordings import add_oracles_recordings
 from tests.support.tools import kill_midway, read_csv, read_jsonl, tool, write_jsonl
 
@@ -32,6 +33,18 @@ def test_check_passes_the_oracles_answers_and_no_others(package_copy, causal, st
     report = json.loads(capsys.readouterr().out)
     assert (report["verdict"], len(report["speed"]["rows"])) == (verdict, 6)
     assert (report["answers"]["comparison"]["difference"]["max"] < 1e-4) != causal
+
+
+@pytest.mark.slow
+def test_check_shows_what_int8_does_to_the_oracles_answers(package_copy, capsys):
+    add_oracles_recordings(package_copy, REQUESTS[:16])
+    flags = ("--quantization", "int8", "--max-model-len", 1024, "--seconds", 0.1, "--concurrency", 4, "--json")
+    tool("check", "--model-dir", package_copy, *flags)
+    report = json.loads(capsys.readouterr().out)
+    drift, difference = report["engine"]["drift"], report["answers"]["comparison"]["difference"]
+    assert "int8, " in report["engine"]["serves"] and 1e-3 < difference["max"] < INT8_LIMIT
+    assert drift["questions"] == 12 and 1e-3 < drift["mean"] < drift["largest"] < INT8_LIMIT
+    assert f"12 sample questions by {drift['mean']:.3f} on average" in render(report)
 
 
 @pytest.mark.slow

@@ -1,14 +1,23 @@
 """Our backbone without vLLM: from a package, or without values in any shape."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
 
+from fev4b_vllm.backbone import projection
+from fev4b_vllm.backbone.layout import SHORTEST_QUESTION
 from fev4b_vllm.backbone.model import Backbone
+from fev4b_vllm.backbone.quantized import Int8Backbone
 from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from tests.support.package import ALPHA, RANK, TARGETS, tensor_shapes, text_config
+
+CALIBRATION = list(range(100, 200))
 
 
 def read_package(package, overlays=()):
@@ -20,12 +29,34 @@ def read_package(package, overlays=()):
     return shape, tensors, [load_file(each / "adapter_model.safetensors") for each in (package / "adapter", *overlays)]
 
 
-def load_backbone(package, dtype, device="cpu", overlays=()):
+def load_backbone(package, dtype, device="cpu", overlays=(), int8=False):
     shape, tensors, adapters = read_package(package, overlays)
-    return Backbone(shape, Weights(tensors, adapters, ALPHA / RANK, torch.device(device), dtype))
+    weights = Weights(tensors, adapters, ALPHA / RANK, torch.device(device), dtype)
+    return Int8Backbone(shape, weights, calibration=[CALIBRATION]) if int8 else Backbone(shape, weights)
 
 
-def empty_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0, device="meta"):
+def on_each_rank(package, ranks, work):
+    """Threads stand for the ranks of tensor parallelism. `work` gets the arguments of a backbone in FP32."""
+    shape, tensors, adapters = read_package(package)
+    shares, meeting = [None] * ranks, threading.Barrier(ranks, timeout=60)
+
+    def run(rank):
+        def all_reduce(share):
+            shares[rank] = share
+            meeting.wait()
+            total = sum(shares)
+            meeting.wait()
+            return total
+
+        weights = Weights(tensors, adapters, ALPHA / RANK, torch.device("cpu"), torch.float32, rank, ranks)
+        return work(shape, weights, all_reduce)
+
+    unshared = projection._scratch.__wrapped__  # real ranks are processes
+    with mock.patch.object(projection, "_scratch", unshared), ThreadPoolExecutor(ranks) as threads:
+        return list(threads.map(run, range(ranks)))
+
+
+def empty_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0, device="meta", int8=False):
     config = text_config(width, layers)
     tensors = {
         name: torch.empty(shape, dtype=torch.bfloat16, device=device) for name, shape in tensor_shapes(config).items()
@@ -36,7 +67,17 @@ def empty_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0, dev
             adapter[f"{module}.lora_A.weight"] = tensor.new_empty(RANK, tensor.shape[1])
             adapter[f"{module}.lora_B.weight"] = tensor.new_empty(tensor.shape[0], RANK)
     weights = Weights(tensors, [adapter] * (1 + overlays), 1.0, torch.device(device), dtype, ranks=ranks)
-    return Backbone(Shape.of(config), weights)
+    shape = Shape.of(config)
+    return Int8Backbone(shape, weights, calibration=[CALIBRATION]) if int8 else Backbone(shape, weights)
+
+
+def all_read(token_ids, adapter=0):
+    return tagged(token_ids, adapter, range(len(token_ids)))
+
+
+def some_read(token_ids, adapter=0):
+    """As many as the fast core has room for."""
+    return tagged(token_ids, adapter, range(len(token_ids) - 1, SHORTEST_QUESTION - 2, -SHORTEST_QUESTION))
 
 
 def step(prompts, tokens=None, device="cpu"):
@@ -45,5 +86,5 @@ def step(prompts, tokens=None, device="cpu"):
     positions = [position for prompt in prompts for position in range(len(prompt))]
     spare = (tokens or len(ids)) - len(ids)
     stale = range(len(prompts[-1]), len(prompts[-1]) + spare)
-    columns = (ids + [7] * spare, [*positions, *stale], [False] * len(ids) + [True] * spare)
+    columns = (ids + all_read([7] * spare), [*positions, *stale], [False] * len(ids) + [True] * spare)
     return [torch.tensor(column, device=device) for column in columns]

@@ -5,28 +5,34 @@ import os
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from fev4b_vllm.backbone import int8, weights
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.projection import Factors
-from fev4b_vllm.backbone.weights import Weights
 from fev4b_vllm.engine.child import host
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler
 
 match os.environ["FAULT"]:
     case "attention":
 
-        def causal(self, *inputs):
+        def causal(self, query, key, value, at_reads):
+            if at_reads:  # each read sees the tokens up to itself
+                query = query.new_zeros(len(key), *query.shape[1:]).index_copy(0, self.read_tokens, query)
+                return causal(self, query, key, value, False)[self.read_tokens]
+            inputs = (query, key, value)
             inputs = (each.transpose(0, 1)[None] for each in inputs)
             return scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
         PlainCore.attention = causal
     case "adapter":  # loaded, but not in the path that serves
-        project = Weights._projection
-        Weights._projection = lambda self, base, adapters: project(self, base, [Factors(a, 0 * b) for a, b in adapters])
+        weights.Factors = lambda a, b: Factors(a, 0 * b)
+    case "int8":  # under three bits
+        scale = int8._scale
+        int8._scale = lambda x: 40 * scale(x)
     case "batch":  # the boundaries between prompts are lost
         begin = PlainCore.__init__
 
-        def as_one_prompt(self, positions, padding):
-            begin(self, torch.arange(len(positions), device=positions.device), padding)
+        def as_one_prompt(self, tagged_ids, positions, *rest):
+            begin(self, tagged_ids, torch.arange(len(positions), device=positions.device), *rest)
 
         PlainCore.__init__ = as_one_prompt
     case "tell":  # no fault: it shows which prompts vLLM has really run

@@ -10,10 +10,10 @@ from tests.support.package import FULL_WIDTH, text_config
 
 
 @functools.cache
-def _fev(ranks):
-    return empty_backbone(FULL_WIDTH, 32, ranks=ranks)
+def _fev(ranks, int8):
+    return empty_backbone(FULL_WIDTH, 32, ranks=ranks, int8=int8)
 
 
 def full_size_kind(settings, device):
-    with mock.patch.object(Decision, "_without_values", lambda self: _fev(settings.tensor_parallel_size)):
+    with mock.patch.object(Decision, "_without_values", lambda self: _fev(self._ranks, self._int8)):
         return Decision(None, None, Shape.of(text_config(FULL_WIDTH, 32)), settings, device)

@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from fev4b_vllm.backbone import model
-from fev4b_vllm.backbone.tags import untagged
+from fev4b_vllm.backbone.tags import adapters_of
 from fev4b_vllm.engine.child import host
 
 
 def tell_adapters(tagged_ids):
-    token_ids, adapters = untagged(tagged_ids)
+    adapters = adapters_of(tagged_ids)
     os.write(1, f"a step with the adapters {adapters.unique().tolist()}\n".encode())
-    return token_ids, adapters
+    return adapters
 
 
 def mixing_engine(described, settings):
@@ -38,7 +38,7 @@ def mixing_engine(described, settings):
 
 
 if "CARD" not in os.environ:  # a graph runs no Python
-    model.untagged = tell_adapters  # vLLM's spawned workers import this module too
+    model.adapters_of = tell_adapters  # vLLM's spawned workers import this module too
 
 if __name__ == "__main__":
     host.main(mixing_engine)

@@ -26,11 +26,12 @@ SMALL = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "vocab_size": 1024,
+    "full_attention_interval": 2,  # the last layer's attention takes a way of its own, so four layers need another
 }
 NARROW = SMALL | {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64}
 NARROW |= {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
-# Two layers, and two small DeltaNet heads: Triton's interpreter takes its time over each.
-TINY = NARROW | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
+# Three layers, and two small DeltaNet heads: Triton's interpreter takes its time over each.
+TINY = NARROW | {"layer_types": ["full_attention", "linear_attention", "full_attention"], "linear_num_value_heads": 2}
 FULL_WIDTH = {
     "hidden_size": 2560,
     "intermediate_size": 9216,
@@ -55,11 +56,12 @@ _CORPUS = (
 
 
 def text_config(shape, layers):
+    interval = shape.get("full_attention_interval", 4)
     return {
         "model_type": "qwen3_5_text",
         "dtype": "bfloat16",
-        "num_hidden_layers": layers,
-        "layer_types": ["full_attention" if index % 4 == 3 else "linear_attention" for index in range(layers)],
+        "num_hidden_layers": len(shape.get("layer_types", range(layers))),
+        "layer_types": ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(layers)],
         "full_attention_interval": 4,
         "attn_output_gate": True,
         "head_dim": 256,

@@ -6,7 +6,7 @@ import statistics
 from tests.support.package import WORDS
 
 MEAN_LIMIT, MAX_LIMIT = 0.02, 0.08  # in BF16
-FP32_LIMIT = 1e-4
+FP32_LIMIT, INT8_LIMIT = 1e-4, 0.05
 
 
 def random_requests(count, seed=0):

@@ -46,5 +46,5 @@ def engine_arguments(
         compilation_config=CompilationConfig(pass_config=PassConfig(fuse_allreduce_rms=False)),
         disable_log_stats=True,
         use_tqdm_on_load=False,
-        **{"worker_cls": "fev4b_vllm.vllm_plugin.fev_worker.FevWorker"} | kind.arguments(lengths.step),
+        **kind.arguments(lengths.step),
     )

@@ -25,9 +25,10 @@ _DIED = "vLLM's engine died"
 
 
 class Dispatcher:
-    def __init__(self, client: EngineCoreClient, max_prompt_tokens: int) -> None:
+    def __init__(self, client: EngineCoreClient, max_prompt_tokens: int, takes_tags: bool) -> None:
         self._client = client
         self._max_prompt_tokens = max_prompt_tokens
+        self._takes_tags = takes_tags  # a chat model's layers are vLLM's, and know nothing of them
         self._request_ids = map(str, itertools.count())
         self._unanswered: dict[str, asyncio.Future[Tensor | None]] = {}
         self._receiver = asyncio.create_task(self._receive())
@@ -65,7 +66,7 @@ class Dispatcher:
             raise ValueError(f"A prompt has {len(prompt.token_ids)} tokens, and the limit is {self._max_prompt_tokens}")
         return EngineCoreRequest(
             request_id=next(self._request_ids),
-            prompt_token_ids=tagged_ids(prompt),
+            prompt_token_ids=tagged_ids(prompt) if self._takes_tags else prompt.token_ids,
             pooling_params=PoolingParams(task=TASK, extra_kwargs={"positions": prompt.positions, "rows": prompt.rows}),
             data_parallel_rank=replica,
             arrival_time=time.time(),
@@ -101,8 +102,8 @@ class Dispatcher:
 
 
 def tagged_ids(prompt: Prompt) -> list[int]:
-    """The ids as the model takes them."""
-    return tagged(prompt.token_ids, prompt.adapter)
+    """The ids as our backbone takes them."""
+    return tagged(prompt.token_ids, prompt.adapter, prompt.positions)
 
 
 def _logits(output: Tensor | None, prompt: Prompt) -> Logits:

@@ -88,11 +88,6 @@ def share_the_cpu(settings: EngineSettings) -> None:
     cores = min(torch.get_num_threads(), available_cpu_count())  # the second knows a container's quota
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // settings.workers)),
-        # A thread that is pinned, or spins while it waits, keeps the core from the thread that it waits for.
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "GOMP_SPINCOUNT": "1000",
-        # Keep a step's temporaries for the next, which would otherwise pay a page fault for every 4 KiB.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # a pinned thread keeps its core from the one that it waits for
     }
     os.environ.update(defaults | os.environ)

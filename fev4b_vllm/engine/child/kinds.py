@@ -13,12 +13,16 @@ from vllm.config.model import MODEL_ARCH_CONFIG_CONVERTORS, ModelArchConfigConve
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.backbone.model import Backbone
+from fev4b_vllm.backbone.quantized import Int8Backbone
 from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.backbone.weights import Weights, WeightsError, text_tensors
 from fev4b_vllm.engine.child.hardware import Device
+from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import adapter, files
 from fev4b_vllm.model.description import Model, Readout
+from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import EngineSettings
 from fev4b_vllm.vllm_plugin import ARCHITECTURE, chat_model
 
@@ -57,14 +61,15 @@ class Decision:
     """Fev or a bare checkpoint, on our backbone."""
 
     def __init__(self, model: Model, readout: Readout, shape: Shape, settings: EngineSettings, device: Device) -> None:
-        if settings.quantization:
-            raise StartupError(f"--quantization={settings.quantization} is for chat models only. Leave it out.")
+        if settings.quantization == "fp8":
+            raise StartupError("--quantization=fp8 is for chat models only. Use int8, or leave it out.")
         if settings.dtype == "float16":
             raise StartupError("--dtype=float16 can overflow in this model. Use bfloat16 or float32.")
         if not shape.splits_into(settings.tensor_parallel_size):
             sizes = ", ".join(str(ranks) for ranks in range(1, 17) if shape.splits_into(ranks))
             raise StartupError(f"--tensor-parallel-size must divide this model's heads. Use one of {sizes}.")
         self._model, self._readout, self._shape, self._ranks = model, readout, shape, settings.tensor_parallel_size
+        self._int8 = settings.quantization == "int8"
         self.dtype = _dtype(settings, device)
         self.fast_core = device.is_gpu and self.dtype == "bfloat16" and not settings.eager
         self.eager = not self.fast_core
@@ -75,8 +80,9 @@ class Decision:
 
     def tensor_bytes(self, step_tokens: int) -> int:
         # The graphs keep the memory of their largest step for themselves.
-        tokens = step_tokens + (min(step_tokens, BUCKETS[-1]) if self.fast_core else 0)
-        working = step_bytes(self._shape, tokens, getattr(torch, self.dtype), self._ranks, self.fast_core)
+        steps = [step_tokens, min(step_tokens, BUCKETS[-1])] if self.fast_core else [step_tokens]
+        dtype = getattr(torch, self.dtype)
+        working = sum(step_bytes(self._shape, each, dtype, self._ranks, self.fast_core, self._int8) for each in steps)
         return self._weight_bytes + int(_ALLOCATOR_SLACK * working)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
@@ -87,13 +93,22 @@ class Decision:
             "adapters": [str(each.path) for each in adapters],
             "lora_scale": adapters[0].scale if adapters else 0.0,  # every overlay has the released adapter's config
             "fast_core": self.fast_core,
+            "int8": self._int8_samples() if self._int8 else None,
         }
         return {
             "hf_overrides": {"architectures": [ARCHITECTURE]},
+            "worker_cls": "fev4b_vllm.vllm_plugin.fev_worker.FevWorker",
             "additional_config": {"fev4b": ours},
             # There is no cache, so vLLM never sizes one. Given any size, the CPU worker skips its warm-up, a whole step
             # of the longest prompt, and the GPU worker's profiling step asks for no share of the card.
             "kv_cache_memory_bytes": 1,
+        }
+
+    def _int8_samples(self) -> dict[str, list[list[int]]]:
+        samples = Samples(prompter_for(self._model))
+        return {
+            "calibration": [each.token_ids for each in samples.calibration()],
+            "probes": [tagged(each.token_ids, each.adapter, each.positions) for each in samples.probes()],
         }
 
     def _without_values(self) -> Backbone:
@@ -105,7 +120,7 @@ class Decision:
         adapters = [factors] * len(self._model.variants)
         weights = Weights(tensors, adapters, 1.0, torch.device("meta"), getattr(torch, self.dtype), ranks=self._ranks)
         try:
-            return Backbone(self._shape, weights)
+            return (Int8Backbone if self._int8 else Backbone)(self._shape, weights)
         except WeightsError as error:
             raise files.damaged(self._model.weights_dir, str(error)) from None
 
@@ -116,6 +131,8 @@ class Chat:
     fast_core = False
 
     def __init__(self, model: Model, settings: EngineSettings, device: Device) -> None:
+        if settings.quantization == "int8":
+            raise StartupError("--quantization=int8 is for Fev and its checkpoints only. Use fp8, or leave it out.")
         self._model, self._settings, self._device = model, settings, device
         config = AutoConfig.from_pretrained(model.weights_dir, trust_remote_code=False)
         # Configs name their sizes in many ways, or leave them to a default of their class.

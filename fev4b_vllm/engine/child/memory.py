@@ -41,9 +41,10 @@ def fit_lengths(
     fitting = [each for each in range(MIN_STEP_TOKENS, step, 1024) if needed(each) <= device.free_bytes]
     if not fitting:
         remedy = "use a larger GPU, or several with --tensor-parallel-size" if device.is_gpu else "use a smaller model"
+        halving = "" if settings.quantization else " --quantization nearly halves the weights."
         raise StartupError(
             f"Too little memory: this model needs at least {needed(MIN_STEP_TOKENS) / GIB:.1f} GiB, and {free}. "
-            f"End other programs, or {remedy}."
+            f"End other programs, or {remedy}.{halving}"
         )
     shortage = f"{step} tokens need {needed(step) / GIB:.1f} GiB, and {free}"
     if settings.max_model_len or settings.max_num_batched_tokens:

@@ -36,6 +36,11 @@ class Proof:
     buckets: Sequence[int]
     step_tokens: int
     replica: int = 0
+    drift: float = 0.0  # of the logits under INT8, whose steps turn any small difference into one of about that size
+
+    @property
+    def limit(self) -> float:
+        return CORES_MAY_DIFFER + 2 * self.drift
 
     async def run(self) -> Parity:
         """Raises `FastPathFailed` at the first difference that is too large."""
@@ -47,18 +52,18 @@ class Proof:
         longest = [self.subject] * math.ceil((max(self.buckets) + 1) / len(self.subject.token_ids))
         if _tokens(longest) <= self.step_tokens:
             differences.append(await self._against_plain("above the largest bucket", longest))
-        return Parity(max(differences), CORES_MAY_DIFFER, noise)
+        return Parity(max(differences), self.limit, noise)
 
     async def _not_replayed(self) -> float:
         prompt = _end_of(self.subject, 200)
         plain, fast = [await self.engine.score_directly(prompt, fast) for fast in (False, True)]
-        return _require("not replayed", [prompt], difference(plain, fast), CORES_MAY_DIFFER)
+        return _require("not replayed", [prompt], difference(plain, fast), self.limit)
 
     async def _against_plain(self, check: str, prompts: list[Prompt]) -> float:
         differences = []
         for prompt, fast in zip(prompts, await self._step(prompts), strict=True):
             plain = await self.engine.score_directly(prompt, fast=False)
-            differences.append(_require(check, prompts, difference(plain, fast), CORES_MAY_DIFFER))
+            differences.append(_require(check, prompts, difference(plain, fast), self.limit))
         return max(differences)
 
     async def _padding_after_longer_steps(self) -> float:
@@ -81,7 +86,7 @@ class Proof:
         """In the largest bucket, since a race may need many blocks of a kernel to show."""
         prompts = self._filling(max(self.buckets) - _PADDING)
         first, second = [await self._step(prompts) for _ in range(2)]
-        return max(_require("repeated", prompts, each, CORES_MAY_DIFFER) for each in map(difference, first, second))
+        return max(_require("repeated", prompts, each, self.limit) for each in map(difference, first, second))
 
     def _filling(self, tokens: int) -> list[Prompt]:
         """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""

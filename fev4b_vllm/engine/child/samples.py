@@ -1,7 +1,11 @@
 """Prompts for the checks and the warm-up."""
 
+# Some are in Russian, which Fev is trained on.
+# ruff: noqa: RUF001
+
 import itertools
 from dataclasses import replace
+from typing import Any
 
 from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, Question, Score
 from fev4b_vllm.engine.interface import Prompt
@@ -16,6 +20,24 @@ _QUESTIONS: list[Question] = [
     Score(type="score", instructions="Urgency?", criteria=["low", "medium", "high"]),
 ]
 
+# INT8 learns the size of each channel from the first list, and is judged on the second, which it hasn't seen.
+_CALIBRATION_STATES: list[Any] = [
+    "Hello, parcel 48213 was due on 3 May and still hasn't come. Could you ask the courier? Otherwise cancel it!",
+    "Здравствуйте! Третий день не могу войти в личный кабинет: код из СМС не приходит. Помогите, пожалуйста.",
+    {"service": "checkout", "errors": [17, 240], "log": "TimeoutError: pool exhausted after 30s (db.py:88)"},
+]
+_CALIBRATION_QUESTIONS: list[Question] = [
+    Choice(type="choice", instructions="Which team takes it?", criteria={"shipping": "late parcels", "other": None}),
+    Noul(type="noul", instructions="Нужна ли помощь оператора?"),
+    Score(type="score", instructions="How severe is the incident?", criteria=["minor", "degraded", "an outage"]),
+]
+_PROBE_STATES: list[Any] = [
+    "The invoice looks a bit higher than last month's, though I may be misreading it.",
+    "Спасибо, вроде заработало. Но списание за март я так и не понял.",
+    {"plan": "team", "seats": 12, "note": "might renew, waiting for a quote"},
+    "well that's just great, another update and my export button is gone",
+]
+
 
 class Samples:
     def __init__(self, prompter: Prompter) -> None:
@@ -26,6 +48,14 @@ class Samples:
 
     def neighbour(self, max_tokens: int = 0) -> Prompt:
         return self._fill(_NEIGHBOUR, max_tokens)
+
+    def calibration(self) -> list[Prompt]:
+        pairs = zip(_CALIBRATION_STATES, _CALIBRATION_QUESTIONS, strict=True)
+        return [self._prompter.compile(state, [question]) for state, question in pairs]
+
+    def probes(self) -> list[Prompt]:
+        """Their answers are meant to be uncertain, since rounding can't move a certain one."""
+        return [self._prompter.compile(state, _QUESTIONS) for state in _PROBE_STATES]
 
     def with_other_ending(self, prompt: Prompt) -> Prompt:
         """As long as `prompt`, and equal to it up to its first read position only."""

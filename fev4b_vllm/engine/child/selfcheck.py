@@ -1,5 +1,6 @@
 """Proves on the user's own hardware that the faults which give plausible wrong answers are absent."""
 
+import functools
 import logging
 import math
 import statistics
@@ -10,7 +11,7 @@ from typing import Protocol
 
 from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
-from fev4b_vllm.engine.interface import Logits, Prompt
+from fev4b_vllm.engine.interface import Drift, Logits, Prompt
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.description import Model
 
@@ -32,21 +33,28 @@ class CheckedEngine(Protocol):
     async def scale_adapters(self, adapters: list[int], factor: float) -> None: ...
 
 
-async def self_check(engine: CheckedEngine, samples: Samples, model: Model, long_tokens: int, replica: int) -> None:
+async def self_check(
+    engine: CheckedEngine, samples: Samples, model: Model, long_tokens: int, replica: int, drift: Drift | None = None
+) -> None:
     """A short prompt on every adapter, and a long one on the first and the last."""
+    trial = functools.partial(_Trial, engine, samples, model, replica, drift or Drift())
     for adapter, variant in enumerate(model.variants):
         if adapter:
             logger.info("Running the self-check of %s", variant.name)
-        await _Trial(engine, samples, model, replica, replace(samples.subject(), adapter=adapter)).run()
+        await trial(replace(samples.subject(), adapter=adapter)).run()
     for adapter in sorted({0, len(model.overlays)}):
-        await _Trial(engine, samples, model, replica, replace(samples.subject(long_tokens), adapter=adapter)).run()
+        await trial(replace(samples.subject(long_tokens), adapter=adapter)).run()
 
 
 class _Trial:
     """All checks, for one prompt."""
 
-    def __init__(self, engine: CheckedEngine, samples: Samples, model: Model, replica: int, subject: Prompt) -> None:
+    def __init__(
+        self, engine: CheckedEngine, samples: Samples, model: Model, replica: int, drift: Drift, subject: Prompt
+    ) -> None:
         self._engine, self._samples, self._model, self._replica = engine, samples, model, replica
+        # A step of another length rounds differently, and INT8 makes that as large as its own drift.
+        self._mean_limit, self._max_limit = MEAN_BATCH_NOISE + 2 * drift.mean, MAX_BATCH_NOISE + 2 * drift.mean
         self._others = [adapter for adapter in range(len(model.variants)) if adapter != subject.adapter]
         self._options = [len(rows) for rows in subject.rows]
         self._subject = with_whole_readout(subject) if model.readout else subject
@@ -84,7 +92,7 @@ class _Trial:
         async with self._amplifying(self._others):  # overlays may be much alike, and one for another wouldn't show
             batched = (await self._engine.score_in_one_step([before, self._subject, after], self._replica))[1]
         shifts = list(map(_change, self._probabilities(alone), self._probabilities(batched)))
-        if not (statistics.fmean(shifts) <= MEAN_BATCH_NOISE and max(shifts) <= MAX_BATCH_NOISE):
+        if not (statistics.fmean(shifts) <= self._mean_limit and max(shifts) <= self._max_limit):
             raise self._failed("batch", f"a neighbour in the batch moves a probability by {max(shifts):.2f}")
 
     async def _score(self, prompt: Prompt) -> Logits:

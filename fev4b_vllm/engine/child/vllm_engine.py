@@ -15,6 +15,7 @@ from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.engine.child import hardware
 from fev4b_vllm.engine.child.arguments import engine_arguments
 from fev4b_vllm.engine.child.dispatcher import Dispatcher, tagged_ids
+from fev4b_vllm.engine.child.drift import measure_drift
 from fev4b_vllm.engine.child.kinds import kind_of
 from fev4b_vllm.engine.child.local_client import LocalClient, runs_locally
 from fev4b_vllm.engine.child.memory import fit_lengths
@@ -22,8 +23,8 @@ from fev4b_vllm.engine.child.proof import Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.engine.child.warmup import run_largest_step, tokens_per_second, warm_up
-from fev4b_vllm.engine.interface import EngineInfo, Logits, Parity, Prompt
-from fev4b_vllm.errors import FastPathFailed, StartupError
+from fev4b_vllm.engine.interface import Drift, EngineInfo, Logits, Parity, Prompt
+from fev4b_vllm.errors import FastPathFailed, StartupError, TooLossy
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import prompter_for
@@ -57,7 +58,7 @@ class VllmEngine:
         try:
             return await self._start()
         except Exception as error:
-            if not self.tries_fast_path:
+            if not self.tries_fast_path or isinstance(error, TooLossy):
                 raise
             if isinstance(error, StartupError):
                 raise FastPathFailed(str(error)) from None
@@ -72,6 +73,10 @@ class VllmEngine:
 
     async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
         ranks: list[Logits] = await self._vllm.ask_workers("score_directly", tagged_ids(prompt), prompt.positions, fast)
+        return ranks[0]
+
+    async def unquantized_logits(self) -> Logits:
+        ranks: list[Logits] = await self._vllm.ask_workers("unquantized_logits")
         return ranks[0]
 
     async def scale_adapters(self, adapters: list[int], factor: float) -> None:
@@ -89,15 +94,17 @@ class VllmEngine:
     async def _start(self) -> EngineInfo:
         kind, lengths, replicas = self._kind, self._lengths, self._settings.data_parallel_size
         logger.info("Starting vLLM%s", "" if kind.eager else "; a first start compiles for minutes")
-        self._vllm = Dispatcher(self._start_vllm(), lengths.prompt)
+        self._vllm = Dispatcher(self._start_vllm(), lengths.prompt, takes_tags=self._model.readout is not None)
         if unloaded := min(itertools.chain(*await self._vllm.ask_workers("unloaded_parameters")), default=None):
             raise files.damaged(self._model.weights_dir, f"lacks a tensor for {unloaded}")
-        parity = await self._compare_cores() if kind.fast_core else None
-        speed = sum([await self._check_and_time(replica) for replica in range(replicas)])
+        drift = await self._measure_drift() if self._settings.quantization == "int8" else None
+        parity = await self._compare_cores(drift or Drift()) if kind.fast_core else None
+        speed = sum([await self._check_and_time(replica, drift) for replica in range(replicas)])
         devices = f"{self._settings.workers} x {self._device.name}"
         summary = f"{devices}, {self._settings.quantization or kind.dtype}, {kind.execution}"
         numerics = "+".join(filter(None, [kind.dtype, self._settings.quantization]))
-        return EngineInfo(summary, speed, lengths.prompt, replicas, kind.marks_per_step, numerics, parity=parity)
+        marks = kind.marks_per_step
+        return EngineInfo(summary, speed, lengths.prompt, replicas, marks, numerics, parity=parity, drift=drift)
 
     def _start_vllm(self) -> EngineCoreClient:
         configure_logging_if_needed(self._config.logging_config)
@@ -105,14 +112,22 @@ class VllmEngine:
             return LocalClient(self._config)
         return EngineCoreClient.make_async_mp_client(self._config, Executor.get_class(self._config), log_stats=False)
 
-    async def _compare_cores(self) -> Parity:
+    async def _measure_drift(self) -> Drift:
+        logger.info("Measuring what INT8 does to the answers")
+        unquantized = await self.unquantized_logits()
+        drift = await measure_drift(self, self._samples.probes(), unquantized, self._model.temperature)
+        logger.info("INT8 %s", drift)
+        return drift
+
+    async def _compare_cores(self, drift: Drift) -> Parity:
         logger.info("Checking the fast core against the plain one")
         samples, lengths = self._samples, self._lengths
         subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
         subject = replace(subject, adapter=len(self._model.overlays))  # so that its steps mix two adapters
         buckets = self._config.compilation_config.cudagraph_capture_sizes
         replicas = range(self._settings.data_parallel_size)
-        found = [await Proof(self, subject, other, buckets, lengths.step, replica).run() for replica in replicas]
+        proofs = [Proof(self, subject, other, buckets, lengths.step, replica, drift.logits) for replica in replicas]
+        found = [await proof.run() for proof in proofs]
         difference, noise = max(each.difference for each in found), max(each.noise for each in found)
         logger.info("The cores agree: logits differ by at most %.1f%% of their spread", 100 * difference)
         if noise:
@@ -123,11 +138,11 @@ class VllmEngine:
             )
         return replace(found[0], difference=difference, noise=noise)
 
-    async def _check_and_time(self, replica: int) -> float:
+    async def _check_and_time(self, replica: int, drift: Drift | None) -> float:
         samples, lengths, on_gpu = self._samples, self._lengths, self._device.is_gpu
         logger.info("Running the self-check")
         long = min(_GPU_LONG_TOKENS if on_gpu else _CPU_LONG_TOKENS, lengths.prompt, lengths.step - _NEIGHBOURS_TOKENS)
-        await self_check(self, samples, self._model, long, replica)
+        await self_check(self, samples, self._model, long, replica, drift)
         logger.info("Warming up, and measuring the speed")
         if on_gpu:
             await warm_up(self, samples, lengths.prompt, replica)

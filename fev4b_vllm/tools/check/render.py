@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fev4b_vllm.engine.interface import Drift
 from fev4b_vllm.tools.table import printable, table
 
 _GIB = 1 << 30
@@ -42,6 +43,8 @@ def _engine(engine: Mapping[str, Any] | None) -> Iterator[Line]:
         margin = f"{parity['difference']:.1%} of the logits' spread, and the limit is {parity['limit']:.0%}"
         repeats = f"differ by {parity['noise']:.3%}, and should not" if parity["noise"] else "are equal"
         yield "parity", f"the fast core differs from the plain one by {margin}; identical runs {repeats}"
+    if drift := engine["drift"]:
+        yield "int8", f"it {Drift(**drift)}"
 
 
 def _answers(answers: Mapping[str, Any]) -> Iterator[Line]:

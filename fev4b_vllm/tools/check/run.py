@@ -66,6 +66,7 @@ async def _start(decider: Decider, report: dict[str, Any]) -> None:
         "max_prompt_tokens": info.max_prompt_tokens,
         "start_seconds": time.perf_counter() - started,
         "parity": info.parity and asdict(info.parity),
+        "drift": info.drift and asdict(info.drift),
         "fast_path_failure": info.fast_path_failure,
     }
     if info.fast_path_failure:

@@ -1,16 +1,11 @@
-"""`python -m tests.support.card.compiling 8.6 OVERLAYS`: builds the fast core's kernels for a card, in Fev's width.
-
-It prints a JSON object: for each kernel, the least shared memory that one of its variants needs.
-"""
+"""Inductor's and Triton's CUDA code without a GPU: it is built for a card, and runs on tensors that are elsewhere."""
 
 import contextlib
 import copy
-import json
-import sys
 
 import torch
 
-from tests.support.card.device import returning, show_torch_a_card, show_triton_a_card
+from tests.support.card.device import returning
 
 shared_memory = {}
 
@@ -21,7 +16,9 @@ def note(kernel):
     shared_memory[name] = min(needed, shared_memory.get(name, needed))
 
 
-def build_in_place_of_launching():
+def build_in_place_of_launching(launched):
+    """`launched` is told each kernel's name and arguments."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction
 
@@ -31,12 +28,24 @@ def build_in_place_of_launching():
         config = min(self.configs, key=lambda config: (sum(config.kwargs.values()), config.num_stages))
         return self.fn.run(*args, **kwargs, **config.all_kwargs())
 
+    def build_flas(self, *args, warmup, **kwargs):
+        note(run(self, *args, warmup=True, **kwargs))
+        launched(self.__name__, (*args, *kwargs.values()))
+
+    def build_inductors(self, *_, **__):
+        if not self.compile_results:
+            self.configs = self.configs[:1]
+            self._precompile_worker()
+        note(self.compile_results[0].kernel)
+
     Autotuner.run = smallest
-    JITFunction.run = lambda self, *args, warmup, **kwargs: note(run(self, *args, warmup=True, **kwargs))
+    JITFunction.run = build_flas
+    CachingAutotuner.precompile = build_inductors
+    CachingAutotuner.run = lambda self, *args, stream: launched(self.fn.__name__, args)
 
 
 def build_with_inductor(graph, inputs):
-    """A backend for torch.compile: Inductor's CUDA code for the graph is built, and the graph runs on meta tensors."""
+    """A backend for torch.compile: Inductor's CUDA code for the graph takes the graph's place."""
     from torch._inductor.compile_fx import compile_fx
     from torch.utils._pytree import tree_leaves
 
@@ -48,21 +57,21 @@ def build_with_inductor(graph, inputs):
             node.update_kwarg("device", torch.device("cuda:0"))
     for_cuda.recompile()
     examples = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    device = fakes[0].fake_device
     for each in fakes:
         each.fake_device = torch.device("cuda:0")
     try:
-        compile_fx(for_cuda, examples)
+        return compile_fx(for_cuda, examples)
     finally:
         for each in fakes:
-            each.fake_device = torch.device("meta")
-    return graph
+            each.fake_device = device
 
 
-def show_inductor_a_card(capability):
+def show_inductor_a_card(capability, device):
+    """Its code allocates on `device`."""
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import config
     from torch._inductor.runtime import triton_helpers
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     config.compile_threads, config.fx_graph_cache, config.use_static_cuda_launcher = 1, False, False
     config.joint_graph_constant_folding = False
@@ -74,40 +83,9 @@ def show_inductor_a_card(capability):
     CudaInterface.get_device_properties = CudaInterface.Worker.get_device_properties = returning(properties)
     CudaInterface.get_compute_capability = returning(10 * capability[0] + capability[1])
     triton_helpers.set_driver_to_gpu = returning()
-    torch.cuda.device = returning(contextlib.nullcontext())
+    torch.cuda.device = torch.cuda._DeviceGuard = returning(contextlib.nullcontext())
     torch._C._ensureCUDADeviceGuardSet()
-
-    def build(self, *_, **__):
-        if not self.compile_results:
-            self.configs = self.configs[:1]
-            self._precompile_worker()
-        note(self.compile_results[0].kernel)
-
-    CachingAutotuner.precompile = build
-
-
-def main(capability, overlays):
-    show_torch_a_card(capability, 24 << 30)
-    show_triton_a_card(capability)
-    show_inductor_a_card(capability)
-    build_in_place_of_launching()
-
-    from fev4b_vllm.backbone import fast
-    from fev4b_vllm.backbone.layout import TUNING_TOKENS
-    from tests.support.backbone import empty_backbone, step
-    from tests.support.card.kernels import compile_with
-    from tests.support.package import FULL_WIDTH
-
-    fast.host_boundaries = lambda positions, padding: [0, len(positions)]  # meta tensors have no values
-    compile_with(build_with_inductor)
-    backbone = empty_backbone(FULL_WIDTH, 4, overlays=overlays)
-    with torch.inference_mode():
-        backbone(*step([[0] * TUNING_TOKENS], device="meta"), fast.FastCore)  # as the server begins
-        with torch.compiler.set_stance("fail_on_recompile"):
-            for tokens in (32, 125, 4096, 16384):
-                backbone(*step([[0] * tokens], device="meta"), fast.FastCore)
-    print(json.dumps(shared_memory))
-
-
-if __name__ == "__main__":
-    main(tuple(map(int, sys.argv[1].split("."))), int(sys.argv[2]))
+    torch._C._cuda_getCurrentRawStream = returning(0)
+    torch._C._dynamo.guards._empty_strided_cuda = lambda size, stride, dtype: torch.empty_strided(
+        size, stride, dtype=dtype, device=device
+    )

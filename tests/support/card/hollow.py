@@ -1,6 +1,6 @@
 """Tensors that have a size but no data, so that a model of any size runs in moments, and its memory can be counted.
 
-Operations on floating-point tensors only allocate their results, in pages that nothing ever touches. Integers and
+Operations on floats and on INT8 only allocate their results, in pages that nothing ever touches. Other integers and
 booleans are computed as usual. So ids, positions and masks are real, and so is every shape that follows from them.
 """
 
@@ -49,7 +49,7 @@ class Hollow(TorchDispatchMode):
         inputs = []
         signature = operation, _described(args, inputs), _described(kwargs, inputs) if kwargs else None
         plan = _REAL
-        if any(each.dtype.is_floating_point for each in inputs) and (plan := self._plans.get(signature)) is None:
+        if any(map(_is_hollow, inputs)) and (plan := self._plans.get(signature)) is None:
             plan = self._plans[signature] = _plan(operation, args, kwargs)
         if plan is _VIEW:
             return operation(*args, **kwargs)
@@ -89,6 +89,10 @@ class Hollow(TorchDispatchMode):
             change(size)
             self.peak_bytes = max(self.peak_bytes, self.live_bytes + self.graph_bytes)
         return tensor
+
+
+def _is_hollow(tensor):
+    return tensor.dtype.is_floating_point or tensor.dtype == torch.int8
 
 
 def _described(value, tensors):
@@ -145,7 +149,7 @@ def hollow_kernels(hollow, patch=setattr):
 
     patch(JITFunction, "run", launch)
     patch(Autotuner, "run", lambda self, *a, **k: self.fn.run(*a, **k, **self.configs[0].all_kwargs()))
-    patch(Tensor, "is_cpu", property(lambda tensor: not tensor.dtype.is_floating_point))
+    patch(Tensor, "is_cpu", property(lambda tensor: not _is_hollow(tensor)))
     # Dynamo's guards and recompilations are real. Nothing is fused, so temporaries count that a GPU never holds.
     patch(torch, "compile", functools.partial(torch.compile, backend="eager"))
 

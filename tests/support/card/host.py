@@ -32,7 +32,7 @@ def tell_of_each_graph():
         capture_end(graph)
 
     def telling(graph):
-        os.write(1, f"replayed {len(graph.launches[-1][-1][0])} tokens in one graph\n".encode())
+        os.write(1, f"replayed {len(graph.launches[-1][-1])} tokens in one graph\n".encode())
         replay(graph)
 
     Graph.replay, Graph.capture_end = telling, captured
@@ -64,12 +64,14 @@ def put_in(fault):
         layout.sequence_starts = lambda positions, padding: (positions == 0) & ~padding
     elif fault == "hang":  # in the proof's first check, as a kernel that never ends would
         attend = fast.FastCore.attention
-        fast.FastCore.attention = lambda core, *inputs: (
-            signal.pause() if len(inputs[0]) == 200 else attend(core, *inputs)
+        fast.FastCore.attention = lambda core, *inputs, **k: (
+            signal.pause() if len(inputs[0]) == 200 else attend(core, *inputs, **k)
         )
     elif fault == "crash":  # in the proof's first check. As an illegal memory access does, it ends the process.
         attend = fast.FastCore.attention
-        fast.FastCore.attention = lambda core, *inputs: os._exit(1) if len(inputs[0]) == 200 else attend(core, *inputs)
+        fast.FastCore.attention = lambda core, *inputs, **k: (
+            os._exit(1) if len(inputs[0]) == 200 else attend(core, *inputs, **k)
+        )
 
 
 def keep_the_graphs_in_fp32():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import os
 import sys
 from unittest import mock
@@ -10,7 +11,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from fev4b_vllm.backbone import projection
+from fev4b_vllm.backbone import int8, projection
+from tests.support.backbone import step
 from tests.support.card.device import show_triton_a_card
 from tests.support.card.graphs import as_launch
 
@@ -23,16 +25,17 @@ def _flash_attention(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, drop
     """Under torch's own schema, with the conditions that the CUDA kernel puts on its arguments."""
     assert query.dtype == key.dtype == value.dtype == ATTENTION_DTYPE and query.shape[-1] <= 256
     assert all(each.stride(-1) == 1 and each.stride(0) % 8 == 0 for each in (query, key, value))
-    assert cum_seq_q.dtype == torch.int32 and torch.equal(cum_seq_q, cum_seq_k) and not (dropout_p or options)
-    assert cum_seq_q.diff().max() <= min(max_q, max_k)
+    assert cum_seq_q.dtype == cum_seq_k.dtype == torch.int32 and not (dropout_p or options)
+    assert cum_seq_q.diff().max() <= max_q and cum_seq_k.diff().max() <= max_k and cum_seq_q[-1] <= len(query)
     assert max_q > 1 or len(query) == len(cum_seq_q) - 1  # it takes that for decoding: one token a sequence
     output = torch.full_like(query, torch.nan)
     group = query.shape[1] // key.shape[1]
-    for start, end in itertools.pairwise(cum_seq_q.tolist()):
-        keys, values = (each[start:end].float().repeat_interleave(group, 1) for each in (key, value))
+    sequences = zip(itertools.pairwise(cum_seq_q.tolist()), itertools.pairwise(cum_seq_k.tolist()), strict=True)
+    for (start, end), seen in sequences:
+        keys, values = (each[slice(*seen)].float().repeat_interleave(group, 1) for each in (key, value))
         scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), keys) / query.shape[-1] ** 0.5
         if is_causal:
-            scores += torch.full_like(scores, -torch.inf).triu(1)
+            scores += torch.full_like(scores, -torch.inf).triu(1 + len(keys) - (end - start))
         output[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
     return output, *(query.new_empty(0) for _ in range(4))
 
@@ -56,12 +59,24 @@ def compile_with(backend):
 
 def as_on_a_gpu(capability, backend="eager"):
     """fla's kernels are interpreted, and the weights laid out as for CUDA. Call it before Triton is imported."""
-    _interpret_triton(capability)
+    interpret_triton(capability)
     compile_with(backend)
-    projection._onednn_takes = lambda weight: False
+    with_a_gpus_products()
 
 
-def _interpret_triton(capability):
+def with_a_gpus_products(patch=setattr):
+    def int_mm(x, weight):
+        """With the conditions that torch and cuBLAS put on its arguments. Sums of this size are exact in FP64."""
+        assert x.dtype == weight.dtype == torch.int8 and x.is_contiguous() and weight.T.is_contiguous()
+        assert len(x) > 16 and weight.shape[0] % 8 == weight.shape[1] % 8 == 0
+        return (x.double() @ weight.double()).int()
+
+    patch(projection, "_onednn_takes", lambda weight: False)
+    patch(int8, "product_for", lambda weight: int8.CublasProduct)
+    patch(torch, "_int_mm", int_mm)
+
+
+def interpret_triton(capability):
     assert "triton" not in sys.modules
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
@@ -108,11 +123,15 @@ def quick_delta_rule(patch=setattr):
     from fev4b_vllm.backbone import fast
     from fev4b_vllm.backbone.plain import PlainCore
 
-    def forward(*inputs, cu_seqlens, **_):
-        output = torch.full_like(inputs[2], torch.nan)
-        for start, end in itertools.pairwise(cu_seqlens.tolist()):
-            alone = PlainCore(torch.arange(end - start), torch.zeros(end - start, dtype=torch.bool))
-            output[0, start:end] = alone.delta_rule(*(each[0, start:end] for each in inputs))
-        return None, output
+    def forward(query, key, value, elapsed, beta, boundaries, *_):
+        output = torch.full_like(value, torch.nan)
+        for start, end in itertools.pairwise(boundaries.tolist()):
+            if end > start:
+                chunks = elapsed[0, start:end].split(fast.CHUNK)
+                log_decay = torch.cat([each.diff(dim=0, prepend=each[:1] * 0) for each in chunks]) * math.log(2)
+                alone = PlainCore(*step([[0] * (end - start)]))
+                inputs = (each[0, start:end] for each in (query, key, value))
+                output[0, start:end] = alone.delta_rule(*inputs, log_decay, beta[0, start:end])
+        return output
 
-    patch(fast, "chunk_gated_delta_rule_fwd", as_launch(forward))
+    patch(fast, "fla_delta_rule", as_launch(forward))
