@@ -92,7 +92,7 @@ def ms_each(answer: Callable[[list[Request]], object], requests: list[Request]) 
         answer(list(itertools.islice(itertools.cycle(requests), count)))
         return time.perf_counter() - started
 
-    count = max(3 * VARIANTS, 300_000 // len(json.dumps(requests[0])))
+    count = max(8 * VARIANTS, 300_000 // len(json.dumps(requests[0])))
     few = seconds(VARIANTS)
     return 1000 * (seconds(VARIANTS + count) - few) / count
 
