@@ -91,13 +91,18 @@ def _fill_reduced(wide: Tensor, lora_a: Tensor, is_foreign: Tensor | None) -> No
 def widened_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`linear(x, weight.float())`, without ever holding all of `weight` in FP32."""
     outputs, inputs = weight.shape
-    output = x.new_empty(*x.shape[:-1], outputs)
+    tokens = x.reshape(-1, inputs)
+    output = x.new_empty(len(tokens), outputs)
+    # torch's own product is MKL's. It is a tenth faster than oneDNN's with AVX2, but uses no AVX-512 on AMD's CPUs.
+    by_onednn = x.is_cpu and torch.backends.cpu.get_cpu_capability() != "AVX2"
     rows = _WIDENED_ELEMENTS // inputs // _ALIGNMENT * _ALIGNMENT
     for narrow, columns in zip(weight.split(rows), output.split(rows, dim=-1), strict=True):
         wide = _scratch(x.device)[: narrow.numel()].view(narrow.shape).copy_(narrow)
-        # On a CPU, `linear` would take MKL, which has under half of oneDNN's speed on AMD's.
-        columns.copy_(_onednn_linear(x, wide) if x.is_cpu else linear(x, wide))
-    return output
+        if by_onednn:
+            columns.copy_(_onednn_linear(tokens, wide))
+        else:
+            torch.mm(tokens, wide.T, out=columns)
+    return output.view(*x.shape[:-1], outputs)
 
 
 def _onednn_takes(weight: Tensor) -> bool:

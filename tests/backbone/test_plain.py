@@ -137,7 +137,9 @@ def test_the_folded_adapter_is_as_exact_as_the_references(strength, packed, monk
     assert ((ours - base) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.02)
 
 
-def test_a_matrix_is_widened_in_several_pieces():
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_a_matrix_is_widened_in_several_pieces(capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     x, weight = torch.randn(3, 2560), torch.randn(4000, 2560).bfloat16()
     assert worst_error(projection.widened_linear(x, weight), x.double() @ weight.double().T) < 1e-5
 

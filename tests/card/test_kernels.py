@@ -9,6 +9,7 @@ import torch
 
 from tests.support.card.device import SHARED_MEMORY, show_torch_a_card
 from tests.support.card.kernels import as_on_a_gpu
+from tests.support.package import TINY, build_overlay, build_package
 from tests.support.server import ROOT
 
 pytestmark = pytest.mark.slow
@@ -66,6 +67,19 @@ def test_the_kernels_compile_once_for_all_lengths_and_are_few(flags, most):
     launches = dict(re.findall(r"^\| 128 \| (.+?) \| ([\d,]+) \|", report, re.MULTILINE))
     assert launches["the delta rule"] == "96" and ("INT8 products" in launches) == ("int8" in flags)
     assert 400 < int(launches["total"].replace(",", "")) <= most
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"), [([], 1e-5), pytest.param(["int8"], 0.03, marks=pytest.mark.variation)], ids=["bf16", "int8"]
+)
+def test_inductors_cuda_kernels_in_tritons_interpreter(tmp_path, flags, limit):
+    """With Fev's head size, and its two value heads to a key head, so that the same kernels are joined."""
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
+    package = build_package(tmp_path / "fev", TINY | heads)
+    build_overlay(package, tmp_path / "overlay")
+    errors = list(map(float, python("-m", "tests.support.card.inductors_kernels", package, *flags).split()))
+    print(errors)
+    assert len(errors) == 2 and max(errors) < limit
 
 
 @pytest.mark.parametrize(("plugin", "warns"), [("", True), ("import fev4b_vllm.vllm_plugin.fev_model", False)])
