@@ -115,7 +115,7 @@ class EngineSettings(Settings):
     max_model_len: int | None = Field(
         None, ge=512, description="tokens in a prompt (default: 16384, or less if the model or the memory asks for it)"
     )
-    max_num_seqs: int = Field(64, ge=1, description="prompts in one step")
+    max_num_seqs: int = Field(64, ge=1, description="prompts that run at once, in one step or two that overlap")
     max_num_batched_tokens: int | None = Field(
         None, ge=MIN_STEP_TOKENS, description="tokens in one step (default: --max-model-len)"
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from fev4b_vllm.backbone.core import Core, Result
 from fev4b_vllm.backbone.layout import host_boundaries, read_layout
@@ -18,6 +18,7 @@ from fev4b_vllm.backbone.tags import is_read
 SLAB = 512
 QUERY_BLOCK = 256
 _CPU_CHUNK, _GPU_CHUNK = 16, 64  # short ones take less arithmetic, and long ones fewer launches
+_CHUNKS_AT_ONCE = 8
 
 # cuDNN is left out, because it builds a kernel for each new length.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -36,11 +37,13 @@ class PlainCore(Core):
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         output = torch.empty_like(value)
+        chunk = _CPU_CHUNK if value.is_cpu else _GPU_CHUNK
+        inputs = query, key, value, log_decay[..., None], beta[..., None]
         for sequence in self._sequences:
             state = value.new_zeros(value.shape[1], key.shape[2], value.shape[2], dtype=torch.float32)
-            for chunk in _pieces(sequence, _CPU_CHUNK if value.is_cpu else _GPU_CHUNK):
-                inputs = (query[chunk], key[chunk], value[chunk], log_decay[chunk, :, None], beta[chunk, :, None])
-                output[chunk] = _delta_chunk(state, *(each.transpose(0, 1).float() for each in inputs)).transpose(0, 1)
+            for span in _pieces(sequence, _CHUNKS_AT_ONCE * chunk):
+                recalled = _delta_chunks(state, *(_in_chunks(each[span], chunk) for each in inputs))
+                output[span] = recalled.transpose(1, 2).flatten(0, 1)[: span.stop - span.start]
         return output
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, at_reads: bool = False) -> Tensor:
@@ -68,21 +71,35 @@ def _pieces(whole: slice, size: int) -> list[slice]:
     return [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]
 
 
-def _delta_chunk(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-    """The recurrence over a chunk, all at once. Tensors are [head, token, size]. It advances `state` in place."""
-    both = torch.cat([query * query.shape[-1] ** -0.5, key], dim=1)
-    group = len(value) // len(key)  # value heads to a key head
-    query_key, key_key = (both @ key.mT).repeat_interleave(group, 0).chunk(2, dim=1)
-    query_state, key_state = (both.repeat_interleave(group, 0) @ state).chunk(2, dim=1)
+def _in_chunks(x: Tensor, size: int) -> Tensor:
+    """The zeros that fill the last chunk neither decay the state nor write to it."""
+    return pad(x.float(), (0, 0, 0, 0, 0, -len(x) % size)).unflatten(0, (-1, size)).transpose(1, 2)
 
-    elapsed = log_decay.cumsum(1)
-    from_start, to_end = elapsed.exp(), (elapsed[:, -1:] - elapsed).exp()
+
+def _delta_chunks(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    """The recurrence, a chunk at a time. Tensors are [chunk, head, token, size]. It advances `state` in place."""
+    both = torch.cat([query * query.shape[-1] ** -0.5, key], dim=2)
+    group = value.shape[1] // key.shape[1]  # value heads to a key head
+    query_key, key_key = (both @ key.mT).repeat_interleave(group, 1).chunk(2, dim=2)
+
+    elapsed = log_decay.cumsum(2)
+    from_start, to_end = elapsed.exp(), (elapsed[:, :, -1:] - elapsed).exp()
     between = (elapsed - elapsed.mT).tril_().exp_().tril_()  # [i, j]: what is left at token i of token j's write
 
     # A token writes what the state gets wrong about its value, which depends on the earlier tokens' writes.
-    surprise = torch.addcmul(value, from_start, key_state, value=-1)
     overlap, strength = beta * between * key_key, torch.diag_embed(beta[..., 0])
-    writes = torch.linalg.solve_triangular(overlap, strength, upper=False, unitriangular=True) @ surprise
+    write_weights = torch.linalg.solve_triangular(overlap, strength, upper=False, unitriangular=True)
+    readers = both.repeat_interleave(group, 1).mul_(from_start.repeat(1, 1, 2, 1))
+    writers = key.repeat_interleave(group, 1).mul_(to_end).mT
 
-    state.mul_(from_start[:, -1:]).baddbmm_(key.repeat_interleave(group, 0).mul_(to_end).mT, writes)
-    return (from_start * query_state).baddbmm_(between * query_key, writes)
+    # Only this much needs the state, and so the chunk before.
+    output = value.new_empty(value.shape)
+    chunks = zip(
+        output, readers, writers, value, write_weights, between * query_key, from_start[:, :, -1:], strict=True
+    )
+    for recalled, reader, writer, values, weights, scores, decay in chunks:
+        query_state, key_state = torch.bmm(reader, state).chunk(2, dim=1)
+        writes = torch.bmm(weights, values - key_state)
+        torch.baddbmm(query_state, scores, writes, out=recalled)
+        state.mul_(decay).baddbmm_(writer, writes)
+    return output

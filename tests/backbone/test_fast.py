@@ -229,6 +229,17 @@ def boundaries_frozen_at_capture(monkeypatch):
     )
 
 
+def overlapping_steps_share_their_logits(monkeypatch):
+    latest = []
+
+    async def score(engine, prompts, replica):
+        latest[:] = engine.score(prompts)
+        await asyncio.sleep(0.05)  # while a GPU would work
+        return latest.copy()
+
+    monkeypatch.setattr(GraphedBackbone, "score_in_one_step", score)
+
+
 def wrong_at(tokens):
     def fault(monkeypatch):
         change_attention(monkeypatch, as_launch(lambda output, _, key, __: -output if len(key) in tokens else output))
@@ -245,6 +256,7 @@ def wrong_at(tokens):
         (stale_padding, "padding"),
         (boundaries_frozen_at_capture, "padding"),
         (faint_leak_from_a_neighbour, "neighbour"),
+        (overlapping_steps_share_their_logits, "overlapped"),
         (wrong_at([256]), "replayed"),
         (wrong_at(range(257, 1025)), "above the largest bucket"),
     ],

@@ -69,7 +69,7 @@ def test_tensor_parallel_ranks_with_the_heads_of_the_27b(tmp_path, ranks):
 
 
 @settings(max_examples=25)
-@given(st.lists(st.integers(1, 60), min_size=1, max_size=2), st.sampled_from([1e-3, 1.0, 100.0]))
+@given(st.lists(st.integers(1, 60) | st.just(140), min_size=1, max_size=2), st.sampled_from([1e-3, 1.0, 100.0]))
 def test_the_delta_rule_equals_its_recurrence(lengths, decay_rate):
     tokens, generator = sum(lengths), torch.Generator().manual_seed(0)
     query, key = torch.nn.functional.normalize(torch.randn(2, tokens, 2, 8, generator=generator), dim=-1)

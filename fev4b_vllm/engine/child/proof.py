@@ -1,5 +1,6 @@
 """Holds the fast core against the plain one, on the user's GPU and weights, in each way that a step can run."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ CORES_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures
 REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only what lies around them changed
 
 _PADDING = 3  # tokens left free in each bucket
+_OVERLAP_SECONDS = 0.002  # long enough for a step to begin, and too short for the largest to end
 
 
 class ProvenEngine(Protocol):
@@ -46,6 +48,7 @@ class Proof:
         """Raises `FastPathFailed` at the first difference that is too large."""
         differences = [await self._not_replayed()]
         noise = max(await self._padding_after_longer_steps(), await self._changed_neighbours(), await self._repeat())
+        await self._overlapped()
         for bucket in sorted(self.buckets, reverse=True):  # so that each is padded with what a longer step left
             if bucket - _PADDING >= SHORTEST_PROMPT:
                 differences.append(await self._against_plain("replayed", self._filling(bucket - _PADDING)))
@@ -87,6 +90,16 @@ class Proof:
         prompts = self._filling(max(self.buckets) - _PADDING)
         first, second = [await self._step(prompts) for _ in range(2)]
         return max(_require("repeated", prompts, each, self.limit) for each in map(difference, first, second))
+
+    async def _overlapped(self) -> None:
+        """The second step replays the first one's graph while the GPU still runs it. A slow host may join the two."""
+        prompts = self._filling(max(self.buckets) - _PADDING)
+        alone = await self._step(prompts)
+        first = asyncio.create_task(self._step(prompts))
+        await asyncio.sleep(_OVERLAP_SECONDS)
+        second = await self._step(prompts[::-1])
+        for each in map(difference, alone * 2, await first + second[::-1]):
+            _require("overlapped", prompts, each, self.limit)
 
     def _filling(self, tokens: int) -> list[Prompt]:
         """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""
