@@ -19,7 +19,7 @@ class FastPathFailed(StartupError):
 
 
 class TooLossy(StartupError):
-    """Quantization changes this model's answers too much, on either core."""
+    """Quantization changes this model's answers too much."""
 
 
 class Problem(TypedDict):

@@ -5,7 +5,7 @@ from hypothesis import given
 from tokenizers import Tokenizer
 
 from fev4b_vllm.api.schema import validate_request
-from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
+from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, SHORTEST_QUESTION
 from fev4b_vllm.model.description import Readout
 from fev4b_vllm.prompt.fev import FevPrompter
 from tests.support import strategies
@@ -128,3 +128,9 @@ def test_cached_pieces_equal_the_prompt_tokenized_whole(real, request_):
 def test_no_caller_can_overflow_a_steps_slots(tokenizer, request):
     least = {"state": "", "questions": {"q": {"type": "choice", "instructions": "\n", "criteria": {"\n": None}}}}
     assert len(request.getfixturevalue(tokenizer)(least).token_ids) >= SHORTEST_PROMPT + 8
+
+
+def test_no_question_is_shorter_than_a_slot_for_reads(real):
+    shortest = {"type": "choice", "instructions": ":", "criteria": {":": None}}
+    positions = real({"state": "", "questions": dict.fromkeys("abc", shortest)}).positions
+    assert positions[2] - positions[1] > SHORTEST_QUESTION

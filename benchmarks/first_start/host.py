@@ -131,7 +131,7 @@ def hollow_engine(model: Model, settings: EngineSettings) -> HostedEngine:
 
         async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
             await super().score_directly(prompt, fast)
-            return self._made_up(with_whole_readout(prompt))
+            return self._made_up(prompt)
 
         async def scale_adapters(self, adapters: list[int], factor: float) -> None:
             await super().scale_adapters(adapters, factor)

@@ -33,11 +33,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backbone", action="store_true", help="measure the backbone alone, even with vLLM at hand")
     parser.add_argument("--profile", action="store_true", help="as --backbone, and list the costliest kernels")
+    parser.add_argument("--quantization", choices=["int8"], help="of the server")
     parser.add_argument("--minutes", type=float, default=8, help="after which it stops, with what it has printed")
     parser.add_argument("--rehearse", action="store_true", help="run it all on a CPU, with a tiny model")
     arguments = parser.parse_args()
     if not (arguments.rehearse or torch.cuda.is_available()):
         parser.error("torch finds no GPU. Without one, use --rehearse.")
+    if arguments.quantization and (arguments.backbone or arguments.profile or not CUDA_WHEEL):
+        parser.error("--quantization is measured through the server, which needs vLLM's CUDA build.")
     sys.stdout.reconfigure(line_buffering=True)
 
     started, seconds = time.monotonic(), max(1, 60 * arguments.minutes - _TIDY_SECONDS)
@@ -69,7 +72,8 @@ def _run(arguments: argparse.Namespace, scratch: Path, deadline: float) -> bool:
     if CUDA_WHEEL and not (arguments.backbone or arguments.profile):
         from benchmarks.gpu.server import measure_server
 
-        server = functools.partial(measure_server, **(_stand_in_server(scratch) if arguments.rehearse else {}))
+        stand_in = _stand_in_server(scratch) if arguments.rehearse else {}
+        server = functools.partial(measure_server, int8=bool(arguments.quantization), **stand_in)
     return measure.run(REHEARSAL if arguments.rehearse else REAL, scratch, server, arguments.profile, deadline)
 
 

@@ -52,8 +52,8 @@ def measure_backbone(this: Round, profile: bool = False) -> tuple[bool, Times]:
 def _tune_and_profile(backbone: Backbone, sizes: Sizes) -> None:
     """The server's first prompt, and then the inputs of vLLM's profiling step: every token is at position 0."""
     backbone.run_alone([0] * min(TUNING_TOKENS, sizes.step_tokens), FastCore)
-    zeros = torch.zeros(sizes.step_tokens, dtype=torch.int32, device=sizes.device)
-    seconds, peak = timed(lambda: backbone(zeros, zeros.long(), zeros.bool(), FastCore)[0, 0].item(), seconds=0)
+    zeros = backbone.step_of([[0]] * sizes.step_tokens)
+    seconds, peak = timed(lambda: backbone(*zeros, FastCore)[0, 0].item(), seconds=0)
     print(f"vLLM's profiling step of {sizes.step_tokens} tokens takes {seconds:.2f} s and {peak / GIB:.1f} GiB")
 
 

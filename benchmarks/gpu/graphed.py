@@ -16,9 +16,8 @@ class GraphedBackbone:
     @torch.inference_mode()
     def __init__(self, backbone: Backbone, readout: Tensor, buckets: Sequence[int], step_tokens: int) -> None:
         self.backbone, self._readout = backbone, readout.float()
-        self._ids = torch.zeros(step_tokens, dtype=torch.int32, device=readout.device)
-        self._positions = torch.zeros_like(self._ids, dtype=torch.int64)
-        self._padding = torch.ones_like(self._ids, dtype=torch.bool)
+        self._ids, self._positions, self._padding = backbone.step_of([[0] * step_tokens])
+        self._positions[:], self._padding[:] = 0, True
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
         for bucket in sorted(buckets, reverse=True):  # the smaller ones reuse the memory of the first

@@ -15,16 +15,17 @@ from tests.support.server import PATIENT, REAL, Server, post_bytes
 
 
 def measure_server(
-    this: Round, command: Sequence[str] = REAL, env: Mapping[str, str] | None = None
+    this: Round, command: Sequence[str] = REAL, env: Mapping[str, str] | None = None, int8: bool = False
 ) -> tuple[bool, Times]:
     models = ["fev-4b", *(f"overlay-{folder.name}" for folder in this.overlays)]
     flags = [f"--overlay={name}={folder}" for name, folder in zip(models[1:], this.overlays, strict=True)]
+    flags += ["--quantization=int8"] * int8
     with Server(command, "--model-dir", this.package, *flags, *PATIENT, env=env, wait="Listening at") as server:
         _show_the_start(server)
         is_fast = server.metric("fev_fast_path_failed") == 0
         requests = [each | {"model": name} for each, name in zip(this.sizes.requests, itertools.cycle(models))]
         responses = {"alone": list(map(server.decide, requests)), "concurrent": server.decide_at_once(requests)}
-        is_right = has_parity({way: map(probabilities, each) for way, each in responses.items()}, this.expected)
+        is_right = has_parity({way: map(probabilities, each) for way, each in responses.items()}, this.expected, int8)
 
         def count_tokens(request: dict[str, Any]) -> int:
             return server.http.post("/v1/tokenize", json=request).json()["input_tokens"]

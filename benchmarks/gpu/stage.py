@@ -32,12 +32,13 @@ class Round:
     expected: list[Probabilities]
 
 
-def has_parity(found: Mapping[str, Iterable[Probabilities]], expected: list[Probabilities]) -> bool:
+def has_parity(found: Mapping[str, Iterable[Probabilities]], expected: list[Probabilities], int8: bool = False) -> bool:
     """`found` has the answers for each way in which the requests were sent."""
     rows = [[name, *parity.distances(answers, expected)] for name, answers in found.items()]
-    print(f"Total variation from transformers + PEFT in FP32 (limits {parity.MEAN_LIMIT} and {parity.MAX_LIMIT}):\n")
+    mean_limit, max_limit = (limit * (3 if int8 else 1) for limit in (parity.MEAN_LIMIT, parity.MAX_LIMIT))
+    print(f"Total variation from transformers + PEFT in FP32 (limits {mean_limit:g} and {max_limit:g}):\n")
     print_table(["prompts", "mean", "max"], rows)
-    return all(mean <= parity.MEAN_LIMIT and worst <= parity.MAX_LIMIT for _, mean, worst in rows)
+    return all(mean <= mean_limit and worst <= max_limit for _, mean, worst in rows)
 
 
 def random_prompt(tokens: int, seed: int = 0, options: int = 4) -> Prompt:

@@ -101,10 +101,11 @@ class Backbone(nn.Module):
         return self.forward(*self.step_of([tagged_ids]), core_type)
 
     def step_of(self, prompts: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
-        # In vLLM's dtype for ids. Another one would make the fast core compile its functions again.
-        ids = torch.tensor([token for prompt in prompts for token in prompt], dtype=torch.int32, device=self.device)
-        positions = torch.cat([torch.arange(len(prompt), device=self.device) for prompt in prompts])
-        return ids, positions, torch.zeros_like(ids, dtype=torch.bool)
+        # As vLLM's are: ordinary tensors, with int32 ids. Any other would make the fast core compile again.
+        with torch.inference_mode(False):
+            ids = torch.tensor([token for each in prompts for token in each], dtype=torch.int32, device=self.device)
+            positions = torch.cat([torch.arange(len(each), device=self.device) for each in prompts])
+            return ids, positions, torch.zeros_like(ids, dtype=torch.bool)
 
     def scale_adapters(self, adapters: Collection[int], factor: float) -> None:
         """In place, so that CUDA graphs see it. A power of two can be undone exactly."""

@@ -1,5 +1,6 @@
 """The shell that makes our backbone a vLLM pooling model. It has no vLLM attention layer, and so no cache."""
 
+import ctypes
 import logging
 from collections.abc import Iterable
 
@@ -70,6 +71,7 @@ class Fev4BForDecision(nn.Module):
         self.backbone = Int8Backbone(*parts, **samples) if samples else Backbone(*parts)
         mark_each_layer(self.backbone, self._vllm_config)
         self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)
+        ctypes.CDLL(None).malloc_trim(0)  # or the load's temporaries stay resident, in the gaps between the weights
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         """vLLM asks every model for this."""

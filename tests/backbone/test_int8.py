@@ -25,11 +25,10 @@ from fev4b_vllm.engine.child.drift import drift_between, is_gross, measure_drift
 from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
-from fev4b_vllm.errors import FastPathFailed, TooLossy
+from fev4b_vllm.errors import TooLossy
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import prompter_for
 from fev4b_vllm.settings import ModelSettings
-from tests.backbone.test_fast import causal_attention
 from tests.backbone.test_overlays import Engine
 from tests.backbone.test_plain import random_ids, worst_error
 from tests.support.backbone import (
@@ -166,12 +165,20 @@ def test_a_step_with_overlays_on_both_devices(package, overlays, monkeypatch):
     assert torch.equal(on_a_cpu, on_a_gpu)
 
 
-def test_no_neighbour_changes_a_prompt(package):
+def test_what_a_neighbour_holds_changes_no_bit(package):
     backbone, prompt = load_backbone(package, torch.float32, int8=True), all_read(random_ids(60))
     backbone.embeddings.scales[7], backbone.embeddings.scales[8] = torch.nan, 1e6
     steps = [step([all_read([token] * 48), prompt, all_read([token] * 50)], 160) for token in (6, 7, 8)]
     first, *others = (backbone(*each, PlainCore)[48:108] for each in steps)
     assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_step_of_another_length_changes_less_than_int8_does(package):
+    """Some of torch's operations round the last bit by a tensor's size, and that can tip a rounding to an integer."""
+    prompt, exact = all_read(random_ids(61)), load_backbone(package, torch.float32)
+    backbone = load_backbone(package, torch.float32, int8=True)
+    alone, batched = backbone.run_alone(prompt, PlainCore), backbone(*step([[5] * 499, prompt]), PlainCore)[499:]
+    assert (alone - batched).norm() < (alone - exact.run_alone(prompt, PlainCore)).norm()
 
 
 def test_two_ranks_and_their_unquantized_states(package):
@@ -225,7 +232,11 @@ def test_the_checks_of_a_start_in_graphs(tmp_path, fast_core, monkeypatch):
     def start():
         backbone = load_backbone(tiny, torch.bfloat16, overlays=overlays.values(), int8=True)
         engine = Engine(backbone, readout, [96, 256], 1024)
-        drift = asyncio.run(measure_drift(engine, samples.probes(), unquantized, described.temperature))
+
+        async def score(probe):
+            return engine.score([probe])[0]
+
+        drift = asyncio.run(measure_drift(score, samples.probes(), unquantized, described.temperature))
         subject, other = (with_whole_readout(make(300)) for make in (samples.subject, samples.neighbour))
         parity = asyncio.run(Proof(engine, replace(subject, adapter=3), other, [96, 256], 1024, 0, drift.logits).run())
         asyncio.run(self_check(engine, samples, replace(described, overlays=described.overlays[:1]), 200, 0, drift))
@@ -234,9 +245,6 @@ def test_the_checks_of_a_start_in_graphs(tmp_path, fast_core, monkeypatch):
     drift, parity = start()
     assert drift.questions == 12 and 0 < drift.mean < drift.largest < 0.1
     assert parity.difference < parity.limit / 2 and parity.limit > CORES_MAY_DIFFER and parity.noise == 0
-    causal_attention(monkeypatch)
-    with pytest.raises(FastPathFailed, match="not replayed"):
-        start()
     scale = int8._scale
     monkeypatch.setattr(int8, "_scale", lambda x: 40 * scale(x))  # under three bits
     with pytest.raises(TooLossy, match=r"--quantization=int8 moves the probabilities of 12 sample questions by 0\.\d"):

@@ -44,7 +44,7 @@ def test_fev_starts_at_full_length(gib, flags):
     assert report.endswith("fast core in CUDA graphs, for prompts of up to 16384 tokens.\n")
     operations, compilations, peaks = zip(*phases(report).values(), strict=True)
     assert ("vLLM's profiling step" in phases(report)) == ("--profiling-step" in flags)
-    assert sum(compilations) == 12  # each function once, whatever lengths and dtypes vLLM and our checks pass
+    assert sum(compilations) == 13  # each function once, whatever lengths and dtypes vLLM and our checks pass
     assert sum(operations) < 4e6 and 8 < min(peaks) < max(peaks) - 1
 
 
@@ -77,8 +77,10 @@ def test_a_step_that_outgrows_the_card_fails_the_start(tmp_path):
     assert "FAIL: it runs out of memory" in report.splitlines()[-1] and phases(report)["vLLM's profiling step"][2] > 24
 
 
-def test_the_gpu_benchmark_rehearses_the_server():
-    report = benchmark("gpu", "--rehearse", "--minutes", 30)
+@pytest.mark.parametrize("flags", [[], pytest.param(["--quantization", "int8"], marks=pytest.mark.variation)], ids=str)
+def test_the_gpu_benchmark_rehearses_the_server(flags):
+    report = benchmark("gpu", "--rehearse", "--minutes", 30, *flags)
+    assert ("int8, fast core" in report) == bool(flags)
     assert report.splitlines()[-1].startswith("PASS") and "times our latency" in report
     assert report.count("The server over HTTP, on the fast core") == report.count("The cores agree") == 2
 

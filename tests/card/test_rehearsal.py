@@ -123,7 +123,7 @@ def test_int8_in_the_graphs_of_two_cards_with_overlays(start, tiny, tmp_path):
     flags = ("--quantization", "int8", "--tensor-parallel-size", 2, *traffic.flags)
     with start(H100, "--max-model-len", 512, *flags) as server:
         assert "int8, fast core in CUDA graphs" in server.log, server.log
-        assert "INT8 moves the probabilities of 12 sample questions" in server.log
+        assert "On the fast core, INT8 moves the probabilities of 12 sample questions" in server.log
         before = len(server.log)
         traffic.assert_parity([server.decide(request) for request in traffic.requests], INT8_LIMIT)
         traffic.assert_parity(server.decide_at_once(traffic.requests), INT8_LIMIT)

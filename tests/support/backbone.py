@@ -18,6 +18,7 @@ from fev4b_vllm.backbone.weights import Weights, text_tensors
 from tests.support.package import ALPHA, RANK, TARGETS, tensor_shapes, text_config
 
 CALIBRATION = list(range(100, 200))
+_DTYPES = torch.int32, torch.int64, torch.bool
 
 
 def read_package(package, overlays=()):
@@ -87,4 +88,7 @@ def step(prompts, tokens=None, device="cpu"):
     spare = (tokens or len(ids)) - len(ids)
     stale = range(len(prompts[-1]), len(prompts[-1]) + spare)
     columns = (ids + all_read([7] * spare), [*positions, *stale], [False] * len(ids) + [True] * spare)
-    return [torch.tensor(column, device=device) for column in columns]
+    with torch.inference_mode(False):  # as vLLM's are
+        return [
+            torch.tensor(column, dtype=dtype, device=device) for column, dtype in zip(columns, _DTYPES, strict=True)
+        ]

@@ -1,10 +1,11 @@
 """Measures what INT8 does to the answers of the user's own weights."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from fev4b_vllm.api.answers import softmax
-from fev4b_vllm.engine.child.proof import ProvenEngine, difference
+from fev4b_vllm.engine.child.proof import difference
+from fev4b_vllm.engine.child.samples import with_whole_readout
 from fev4b_vllm.engine.interface import Drift, Logits, Prompt
 from fev4b_vllm.errors import TooLossy
 
@@ -14,10 +15,10 @@ MAX_LOGIT_DIFFERENCE = 0.25  # a model that is sure of every sample keeps its pr
 
 
 async def measure_drift(
-    engine: ProvenEngine, probes: Sequence[Prompt], unquantized: Logits, temperature: float
+    score: Callable[[Prompt], Awaitable[Logits]], probes: Sequence[Prompt], unquantized: Logits, temperature: float
 ) -> Drift:
-    """On the plain core, so that a fault of the fast one isn't blamed on INT8. Raises `TooLossy`."""
-    quantized = [logits for probe in probes for logits in await engine.score_directly(probe, fast=False)]
+    """Raises `TooLossy`."""
+    quantized = [logits for probe in probes for logits in await score(with_whole_readout(probe))]
     options = [len(rows) for probe in probes for rows in probe.rows]
     drift = drift_between(unquantized, quantized, options, temperature)
     if is_gross(drift):

@@ -42,7 +42,7 @@ class Proof:
 
     @property
     def limit(self) -> float:
-        return CORES_MAY_DIFFER + 2 * self.drift
+        return math.hypot(CORES_MAY_DIFFER, 1.5 * self.drift)  # independent errors add as squares
 
     async def run(self) -> Parity:
         """Raises `FastPathFailed` at the first difference that is too large."""
@@ -75,7 +75,7 @@ class Proof:
         for source in (self.subject, self.subject, self.other):
             await self._step([_middle_of(source, 150)])
             results.append((await self._step([prompt]))[0])
-        return _require_unmoved("padding", [prompt], *results)
+        return self._require_unmoved("padding", [prompt], *results)
 
     async def _changed_neighbours(self) -> float:
         results = []
@@ -83,7 +83,7 @@ class Proof:
             neighbour = _middle_of(source, SHORTEST_PROMPT)
             prompts = [neighbour, _end_of(self.subject, 70), neighbour]
             results.append((await self._step(prompts))[1])
-        return _require_unmoved("neighbour", prompts, *results)
+        return self._require_unmoved("neighbour", prompts, *results)
 
     async def _repeat(self) -> float:
         """In the largest bucket, since a race may need many blocks of a kernel to show."""
@@ -100,6 +100,14 @@ class Proof:
         second = await self._step(prompts[::-1])
         for each in map(difference, alone * 2, await first + second[::-1]):
             _require("overlapped", prompts, each, self.limit)
+
+    def _require_unmoved(
+        self, check: str, prompts: Sequence[Prompt], first: Logits, repeat: Logits, changed: Logits
+    ) -> float:
+        """Returns the difference between the two identical runs."""
+        noise = _require(check, prompts, difference(first, repeat), self.limit)
+        _require(check, prompts, difference(first, changed), max(REPEATS_MAY_DIFFER, 2 * noise))
+        return noise
 
     def _filling(self, tokens: int) -> list[Prompt]:
         """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""
@@ -137,13 +145,6 @@ def _middle_of(prompt: Prompt, tokens: int) -> Prompt:
 
 def _tokens(prompts: Sequence[Prompt]) -> int:
     return sum(len(prompt.token_ids) for prompt in prompts)
-
-
-def _require_unmoved(check: str, prompts: Sequence[Prompt], first: Logits, repeat: Logits, changed: Logits) -> float:
-    """Returns the difference between the two identical runs."""
-    noise = _require(check, prompts, difference(first, repeat), CORES_MAY_DIFFER)
-    _require(check, prompts, difference(first, changed), max(REPEATS_MAY_DIFFER, 2 * noise))
-    return noise
 
 
 def _require(check: str, prompts: Sequence[Prompt], found: float, limit: float) -> float:

@@ -97,8 +97,11 @@ class VllmEngine:
         self._vllm = Dispatcher(self._start_vllm(), lengths.prompt, takes_tags=self._model.readout is not None)
         if unloaded := min(itertools.chain(*await self._vllm.ask_workers("unloaded_parameters")), default=None):
             raise files.damaged(self._model.weights_dir, f"lacks a tensor for {unloaded}")
-        drift = await self._measure_drift() if self._settings.quantization == "int8" else None
+        # The plain core's drift widens the comparison. The fast core's own would widen it by any fault that it has.
+        drift = await self._measure_drift(fast=False) if self._settings.quantization == "int8" else None
         parity = await self._compare_cores(drift or Drift()) if kind.fast_core else None
+        if drift and kind.fast_core:
+            drift = await self._measure_drift(fast=True)
         speed = sum([await self._check_and_time(replica, drift) for replica in range(replicas)])
         devices = f"{self._settings.workers} x {self._device.name}"
         summary = f"{devices}, {self._settings.quantization or kind.dtype}, {kind.execution}"
@@ -112,11 +115,20 @@ class VllmEngine:
             return LocalClient(self._config)
         return EngineCoreClient.make_async_mp_client(self._config, Executor.get_class(self._config), log_stats=False)
 
-    async def _measure_drift(self) -> Drift:
+    async def _measure_drift(self, fast: bool) -> Drift:
         logger.info("Measuring what INT8 does to the answers")
+
+        async def score(probe: Prompt) -> Logits:
+            return (await self.score_in_one_step([probe], 0))[0] if fast else await self.score_directly(probe, fast)
+
         unquantized = await self.unquantized_logits()
-        drift = await measure_drift(self, self._samples.probes(), unquantized, self._model.temperature)
-        logger.info("INT8 %s", drift)
+        try:
+            drift = await measure_drift(score, self._samples.probes(), unquantized, self._model.temperature)
+        except TooLossy:
+            if fast:
+                raise FastPathFailed("INT8 changes the answers too much on it, though not on the plain core.") from None
+            raise
+        logger.info("On the %s core, INT8 %s", "fast" if fast else "plain", drift)
         return drift
 
     async def _compare_cores(self, drift: Drift) -> Parity:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tests.support.card import compiling, kernels
-from tests.support.card.device import returning, show_torch_a_card
+from tests.support.card.device import show_torch_a_card
 
 CAPABILITY = (8, 6)
 
@@ -33,7 +33,13 @@ def interpret_inductors_kernels():
     functions = {"rsqrt": lambda x: x**-0.5, "nearbyint": np.rint}
     for name in ("rsqrt", "nearbyint", "exp", "log1p", "sqrt", "sin", "cos"):
         setattr(triton_helpers.libdevice, name, elementwise(functions.get(name) or getattr(np, name)))
-    CachingAutotuner.precompile = returning()
+
+    def with_large_blocks(self, *_, **__):
+        """The interpreter's time goes by the number of blocks."""
+        sizes = self.configs[0].kwargs
+        sizes |= {name: max(size, 64 if "R0" in name else 256) for name, size in sizes.items() if "BLOCK" in name}
+
+    CachingAutotuner.precompile = with_large_blocks
 
 
 def main(package, int8):
