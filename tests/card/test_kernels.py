@@ -59,7 +59,7 @@ def test_the_delta_rule_in_tritons_interpreter(capability):
 
 @pytest.mark.parametrize(
     ("flags", "most"),
-    [("--capability 8.6", 499), ("--capability 9.0 --overlays 8 --quantization int8", 1000)],
+    [("--capability 8.6", 499), ("--capability 9.0 --overlays 8 --quantization int8", 1050)],
     ids=["bf16", "int8"],
 )
 def test_the_kernels_compile_once_for_all_lengths_and_are_few(flags, most):

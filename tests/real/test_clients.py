@@ -77,7 +77,8 @@ def test_jevcompat(real, keyed_overlay, with_key, tmp_path):
     assert "\nconformant to spec 0.1: MUST 32/32" in output
     results = json.loads((tmp_path / "a.json").read_text())["results"]
     declined = {"request.unknown-fields", "semantics.batching", "semantics.question-order"}  # see docs/api.md
-    assert {result["id"] for result in results if result["status"] == "fail"} == declined
+    failed = {result["id"] for result in results if result["status"] == "fail"}
+    assert "request.unknown-fields" in failed and failed <= declined  # random weights may pass the other two by chance
 
 
 def test_the_examples(real, reference, package):

@@ -62,7 +62,7 @@ def sockets():
 def serve(connection, *script):
     async def until_closed():
         channel = Channel(*await asyncio.open_connection(sock=connection))
-        await host._answer_calls(Dispatcher(ScriptedClient(*script), 8), channel)
+        await host._answer_calls(Dispatcher(ScriptedClient(*script), 8, takes_tags=False), channel)
 
     uvloop.run(asyncio.wait_for(until_closed(), 20))
 
@@ -103,7 +103,7 @@ def test_a_prompt_that_just_missed_a_step_shares_the_next_with_later_ones(socket
 
 
 async def _score_with_failing_step():
-    dispatcher = Dispatcher(ScriptedClient(lambda waiting: 1 / 0), 8)
+    dispatcher = Dispatcher(ScriptedClient(lambda waiting: 1 / 0), 8, takes_tags=False)
     with pytest.raises(ValueError, match="9 tokens, and the limit is 8"):
         await dispatcher.score([prompt(1, length=9)], None)
     for _ in ("waiting when it dies", "arriving afterwards"):

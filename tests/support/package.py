@@ -196,7 +196,8 @@ def build_package(root, shape=SMALL, layers=4, tokenizer=None, seed=0, device="c
     }
     save = _save_hollow if hollow else save_file
     weights["visual.patch_embed.proj.bias"] = torch.zeros(8, dtype=torch.bfloat16)
-    weight_map = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(weights)}
+    shards = 9 if hollow else 2  # Linux refuses to map a file that is larger than the RAM
+    weight_map = {name: f"model-0000{1 + n % shards}-of-0000{shards}.safetensors" for n, name in enumerate(weights)}
     for shard in set(weight_map.values()):
         save({name: weights[name] for name in weights if weight_map[name] == shard}, checkpoint / shard)
     write_json(checkpoint / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})

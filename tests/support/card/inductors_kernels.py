@@ -33,6 +33,7 @@ def interpret_inductors_kernels():
     functions = {"rsqrt": lambda x: x**-0.5, "nearbyint": np.rint}
     for name in ("rsqrt", "nearbyint", "exp", "log1p", "sqrt", "sin", "cos"):
         setattr(triton_helpers.libdevice, name, elementwise(functions.get(name) or getattr(np, name)))
+    triton_helpers.max2, triton_helpers.min2 = tl.max, tl.min  # it would run their own reductions an element at a time
 
     def with_large_blocks(self, *_, **__):
         """The interpreter's time goes by the number of blocks."""
