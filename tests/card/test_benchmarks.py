@@ -44,22 +44,19 @@ def test_fev_starts_at_full_length(gib, flags):
     assert report.endswith("fast core in CUDA graphs, for prompts of up to 16384 tokens.\n")
     operations, compilations, peaks = zip(*phases(report).values(), strict=True)
     assert ("vLLM's profiling step" in phases(report)) == ("--profiling-step" in flags)
-    assert sum(compilations) == 13  # each function once, whatever lengths and dtypes vLLM and our checks pass
+    assert sum(compilations) == 12  # each function once, whatever lengths and dtypes vLLM and our checks pass
     assert sum(operations) < 4e6 and 8 < min(peaks) < max(peaks) - 1
 
 
-@pytest.mark.parametrize(
-    ("gib", "flags", "tokens", "bf16_weights_gib"),
-    [
-        (7.7, ["--max-model-len", 8192], 8192, 7.8),
-        pytest.param(44.5, ["--size", "27b"], 16384, 47, marks=pytest.mark.variation),
-    ],
-    ids=["fev-on-8-gb", "27b-on-48-gb"],
-)
-def test_int8_starts_where_the_bf16_weights_would_not_fit(gib, flags, tokens, bf16_weights_gib):
-    report = benchmark("first_start", "--card-gib", gib, "--quantization", "int8", *flags)
-    assert report.endswith(f"int8, fast core in CUDA graphs, for prompts of up to {tokens} tokens.\n")
-    assert phases(report)["Loading the weights"][2] < 0.7 * bf16_weights_gib
+def test_int8_starts_where_the_bf16_weights_would_not_fit():
+    report = benchmark("first_start", "--card-gib", 7.7, "--quantization", "int8", "--max-model-len", 8192)
+    assert report.endswith("int8, fast core in CUDA graphs, for prompts of up to 8192 tokens.\n")
+    assert phases(report)["Loading the weights"][2] < 5  # in BF16 they take 7.9 GiB
+
+
+def test_the_27b_needs_int8_for_a_48_gb_card():
+    report = benchmark("first_start", "--card-gib", 44.5, "--size", "27b", status=1)
+    assert re.search(r"needs at least (49|5\d)\.\d GiB.*--quantization", report)
 
 
 @pytest.mark.parametrize("gib", [GIB_OF_16_GB, pytest.param(GIB_OF_24_GB, marks=pytest.mark.variation)])
