@@ -50,7 +50,7 @@ class Core(ABC):
 
     @staticmethod
     def gates(log_decay: Tensor, beta: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The two as `delta_rule` takes them. It is apart from that, to share a kernel with what comes before."""
+        """The decay and beta in the form that `delta_rule` takes. A layer calls it within its own compiled kernel."""
         return log_decay, beta
 
     @abstractmethod

@@ -27,7 +27,7 @@ class Int8Projection(Projection):
         self.lora_b = frozen(torch.cat([each.b for each in adapters], dim=1).to(dtype))
         self.head_size = head_size
         self.hadamard = frozen(_hadamard(math.gcd(weight.shape[1], _ROTATION)).to(weight.device, dtype))
-        pieces = weight.split(_PIECE_ELEMENTS // weight.shape[1])
+        pieces = weight.split(_piece_rows(weight))
 
         # A few input channels are far larger than the rest. The weights' columns take over half of that.
         column_squares = sum(piece.float().square().sum(0) for piece in pieces)
@@ -95,7 +95,7 @@ class Int8Embeddings(nn.Module):
         groups = table.view(-1, math.gcd(table.shape[1], _EMBEDDING_GROUP))
         integers = torch.empty_like(groups, dtype=torch.int8)
         scales = groups.new_empty(len(groups), 1, dtype=torch.float32)
-        rows = _PIECE_ELEMENTS // groups.shape[1]
+        rows = _piece_rows(groups)
         for piece, rounded, scale in zip(groups.split(rows), integers.split(rows), scales.split(rows), strict=True):
             rounded.copy_((piece / scale.copy_(_scale(piece))).round_())
         self.table, self.scales = frozen(integers.view(table.shape)), frozen(scales.view(len(table), -1))
@@ -103,6 +103,11 @@ class Int8Embeddings(nn.Module):
     def forward(self, token_ids: Tensor) -> Tensor:
         scales = embedding(token_ids, self.scales)
         return (embedding(token_ids, self.table).unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+
+
+def _piece_rows(matrix: Tensor) -> int:
+    """A meta tensor takes no memory, and each operation on it is slow."""
+    return len(matrix) if matrix.is_meta else int(_PIECE_ELEMENTS // matrix.shape[1])
 
 
 def _quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
