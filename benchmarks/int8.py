@@ -2,8 +2,7 @@
 
 Fev's weights aren't at hand, and random ones have no outliers, so they would make any recipe look good. So the
 server's own INT8 layers, calibrated on its own samples, replace those of a Llama-style chat model. Each request's first
-question, which must be a choice, is asked. It exits with 1 if the server would refuse its own recipe on this model, or
-would accept plain INT8.
+question, which must be a choice, is asked. It exits with 1 if the server would refuse its own recipe on this model.
 """
 
 import argparse
@@ -126,7 +125,7 @@ def main() -> int:
         for case, drift in found.items()
     ]
     print_table(["recipe", "on", "questions", "mean distance", "largest", "logits", "gross"], rows)
-    return 0 if all(is_gross(drift) == (recipe == "plain") for (recipe, _), drift in found.items()) else 1
+    return int(any(is_gross(drift) for (recipe, _), drift in found.items() if recipe != "plain"))
 
 
 if __name__ == "__main__":

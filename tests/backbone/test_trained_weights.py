@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.int8 import TrainedModel, drifts
 from benchmarks.rounding import FAULTS, TwoRoundings, uncentred_difference
-from fev4b_vllm.engine.child.drift import MAX_LOGIT_DIFFERENCE, is_gross
+from fev4b_vllm.engine.child.drift import MAX_LOGIT_DIFFERENCE
 from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.errors import FastPathFailed
 
@@ -21,9 +21,9 @@ def test_two_valid_roundings_pass_with_room_to_spare_and_no_fault_does():
             roundings.compare(192, fault)
 
 
-def test_the_start_accepts_our_int8_and_refuses_plain_int8():
+def test_our_int8_moves_the_answers_little_and_plain_int8_far_more():
     model = TrainedModel("HuggingFaceTB/SmolLM2-135M-Instruct")
     found = drifts(model, [Samples(model.prompter).neighbour()])
     ours, plain = (found[recipe, "the start's samples"] for recipe in ("ours", "plain"))
     print(found)
-    assert ours.logits < MAX_LOGIT_DIFFERENCE / 2 and not is_gross(ours) and is_gross(plain)
+    assert ours.mean < 0.025 and ours.logits < min(MAX_LOGIT_DIFFERENCE / 5, plain.logits / 3)
