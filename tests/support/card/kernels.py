@@ -67,8 +67,9 @@ def as_on_a_gpu(capability, backend="eager"):
 def with_a_gpus_products(patch=setattr):
     def int_mm(x, weight):
         """With the conditions that torch and cuBLAS put on its arguments. Sums of this size are exact in FP64."""
-        assert x.dtype == weight.dtype == torch.int8 and x.is_contiguous() and weight.T.is_contiguous()
-        assert len(x) > 16 and weight.shape[0] % 8 == weight.shape[1] % 8 == 0
+        if not torch.compiler.is_compiling():  # there, asking would fix the length, and each would compile again
+            assert x.dtype == weight.dtype == torch.int8 and x.is_contiguous() and weight.T.is_contiguous()
+            assert len(x) > 16 and weight.shape[0] % 8 == weight.shape[1] % 8 == 0
         return (x.double() @ weight.double()).int()
 
     patch(projection, "_onednn_takes", lambda weight: False)
