@@ -33,7 +33,8 @@ class FastCore(Core):
         self.positions, self._boundaries = self.call(_sequences, positions, padding)
         self._longest = max(len(positions), 2)  # at 1, FlashAttention would expect a token in every slot
         if len(positions) > BUCKETS[-1]:  # no graph holds it, so wait once, and spare the kernels their empty slots
-            ends = [*host_boundaries(positions, padding), len(positions)]  # with one slot, all would compile again
+            # One empty sequence stays, since Dynamo would compile `_tables` again for a single sequence.
+            ends = [*host_boundaries(positions, padding), len(positions)]
             self._boundaries = torch.tensor(ends, dtype=torch.int32, device=positions.device)
             self._longest = max(end - start for start, end in itertools.pairwise(ends))
         tables = self.call(_tables, tagged_ids, padding, self._boundaries)
@@ -54,7 +55,8 @@ class FastCore(Core):
         earlier = (torch.arange(len(positions), device=positions.device)[:, None] - back).clamp(min=0)
         in_chunk = back <= positions[:, None, None] % CHUNK
         elapsed = torch.where(in_chunk, log_decay[earlier].mT, 0).sum(2) / math.log(2)
-        return elapsed, torch.where(positions[:, None] >= 0, beta, 0)  # Inductor joins kernels that share an input
+        # The condition always holds. Reading `positions` makes Inductor compute beta in the same kernel as the rest.
+        return elapsed, torch.where(positions[:, None] >= 0, beta, 0)
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         inputs = (each.contiguous()[None] for each in (query, key, value, log_decay, beta))
@@ -93,7 +95,7 @@ def _sequences(positions: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _tables(tagged_ids: Tensor, padding: Tensor, boundaries: Tensor) -> tuple[Tensor, ...]:
-    """fla's public function would build its two again in each layer."""
+    """fla's chunk indices and offsets, which it would build again in each layer, and the layout of the reads."""
     tokens = len(tagged_ids)
     most_chunks = (tokens + CHUNK - 1) // CHUNK + len(boundaries) - 2
     chunks = prepare_chunk_indices_static(boundaries, CHUNK, most_chunks)

@@ -38,7 +38,7 @@ class Proof:
     buckets: Sequence[int]
     step_tokens: int
     replica: int = 0
-    drift: float = 0.0  # of the logits under INT8, whose steps turn any small difference into one of about that size
+    drift: float = 0.0  # how far INT8 moves the logits. Its rounding enlarges any small difference to about that.
 
     @property
     def limit(self) -> float:
