@@ -23,7 +23,8 @@ from fev4b_vllm.backbone.projection import Factors, WidenedProjection
 from fev4b_vllm.backbone.quantized import RecordingProjection
 from fev4b_vllm.engine.child.drift import drift_between, is_gross
 from fev4b_vllm.engine.child.samples import Samples
-from fev4b_vllm.engine.interface import Drift, Logits, Prompt
+from fev4b_vllm.engine.interface import Drift, Logits
+from fev4b_vllm.prompt import Prompt
 
 
 class PlainInt8(Int8Projection):

@@ -22,7 +22,7 @@ from benchmarks.llama_cpp_model import Prefill, write_gguf
 from benchmarks.load import print_table, sized_request
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.settings import ModelSettings
 from tests.support.package import FULL_WIDTH, build_package, text_config
 from tests.support.server import PATIENT, ROOT, Server

@@ -21,10 +21,11 @@ from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.backbone.projection import widened_linear
 from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof, difference
 from fev4b_vllm.engine.child.samples import Samples
-from fev4b_vllm.engine.interface import Logits, Parity, Prompt
+from fev4b_vllm.engine.interface import Logits, Parity
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt import Prompt
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.prompt.text import Prompter
 from fev4b_vllm.settings import ModelSettings
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt import length, prompter_for
+from fev4b_vllm.prompt import length
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.prompt.text import Vocabulary
 from fev4b_vllm.serving.compiler import Compiler
 from fev4b_vllm.settings import ModelSettings

@@ -10,7 +10,7 @@ from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.settings import ModelSettings
 
 

@@ -17,8 +17,8 @@ from fev4b_vllm.backbone.fast import FastCore
 from fev4b_vllm.backbone.layout import BUCKETS, TUNING_TOKENS
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.engine.child.proof import Proof
-from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import FastPathFailed
+from fev4b_vllm.prompt import Prompt
 from tests.support.backbone import load_backbone
 from tests.support.package import TEMPERATURE
 

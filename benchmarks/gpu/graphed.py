@@ -9,7 +9,8 @@ from fev4b_vllm.backbone.fast import FastCore
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.tags import tagged
-from fev4b_vllm.engine.interface import Logits, Prompt
+from fev4b_vllm.engine.interface import Logits
+from fev4b_vllm.prompt import Prompt
 
 
 class GraphedBackbone:

@@ -13,8 +13,8 @@ from benchmarks.gpu.backbone import measure_backbone
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.stage import GIB, Round, Times, free_the_gpu, random_prompt, timed
 from benchmarks.load import print_table
-from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import StartupError
+from fev4b_vllm.prompt import Prompt
 from tests.support.package import MARKER, TEMPERATURE, build_overlay, build_package
 from tests.support.reference import Reference
 

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.load import print_table
-from fev4b_vllm.engine.interface import Prompt
+from fev4b_vllm.prompt import Prompt
 from tests.support import parity
 
 GIB = 1 << 30

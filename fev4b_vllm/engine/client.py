@@ -21,11 +21,12 @@ from typing import Any
 
 from fev4b_vllm import progress
 from fev4b_vllm.engine.environment import engine_environment, private_folder
-from fev4b_vllm.engine.interface import EngineInfo, Logits, Prompt
+from fev4b_vllm.engine.interface import EngineInfo, Logits
 from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, Start, TryingFastPath
 from fev4b_vllm.errors import FastPathFailed, InferenceError, StartupError
 from fev4b_vllm.logs import output_for_child
 from fev4b_vllm.model.description import Model
+from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.settings import EngineSettings
 
 logger = logging.getLogger(__name__)

@@ -4,15 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from fev4b_vllm.prompt import Prompt
+
 Logits = list[list[float]]  # for each read position, one logit an option
-
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: list[int]
-    positions: list[int]  # where to read, one a question
-    rows: list[list[int]]  # for each position, the rows of the readout that are its options
-    adapter: int = 0  # an index into the model's `variants`
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """A request to token ids, the positions to read, and the options to score there."""
 
-from fev4b_vllm.model.description import Model
-from fev4b_vllm.prompt.chat import ChatPrompter
-from fev4b_vllm.prompt.fev import FevPrompter
-from fev4b_vllm.prompt.text import Prompter
+from dataclasses import dataclass
 
 
-def prompter_for(model: Model) -> Prompter:
-    return FevPrompter(model.weights_dir, model.readout) if model.readout else ChatPrompter(model)
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    positions: list[int]  # where to read, one a question
+    rows: list[list[int]]  # for each position, the rows of the readout that are its options
+    adapter: int = 0  # an index into the model's `variants`

@@ -7,8 +7,8 @@ from typing import Any
 
 from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import Question
-from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.model.description import Readout
+from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.text import Draft, Prompter, Vocabulary, instructions_text, load_template, option_texts
 
 _USER_TURN = "<|im_start|>user"

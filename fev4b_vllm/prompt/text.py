@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 
 from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import Choice, Noul, Question
-from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
+from fev4b_vllm.prompt import Prompt
 
 _PACKAGE = Path(__file__).parent.parent
 _FULL_WIDTH = str.maketrans("<>[]", "\uff1c\uff1e\uff3b\uff3d")

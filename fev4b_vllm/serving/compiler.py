@@ -6,11 +6,11 @@ from dataclasses import replace
 from pydantic_core import to_json
 
 from fev4b_vllm.api.schema import DecisionRequest, Tokenized
-from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.description import Model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.length import count_in_windows, tokens_beyond
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.prompt.text import Draft
 from fev4b_vllm.settings import ModelSettings
 

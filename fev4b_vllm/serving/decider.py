@@ -10,12 +10,13 @@ from typing import Literal
 from fev4b_vllm.api.answers import answer, softmax
 from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, Tokenized
 from fev4b_vllm.engine.client import EngineProcess
-from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits, Prompt
+from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits
 from fev4b_vllm.engine.requirements import check_requirements
 from fev4b_vllm.errors import InferenceError, InvalidRequest, Unavailable
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt import Prompt
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.serving.admission import Admission
 from fev4b_vllm.serving.catalogue import Catalogue, Entry
 from fev4b_vllm.serving.compiler import Compiler

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, NoulCriteria, Question, Score
 from fev4b_vllm.model.description import Model, Readout
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.registry import prompter_for
 
 # Any change below changes every digest, and so stops users' `batch` runs from resuming.
 _MARKER = "<|marker|>"

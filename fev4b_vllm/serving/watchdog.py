@@ -3,8 +3,9 @@
 import asyncio
 import logging
 
-from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits, Prompt
+from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits
 from fev4b_vllm.errors import InferenceError
+from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.serving.admission import Admission
 
 logger = logging.getLogger(__name__)

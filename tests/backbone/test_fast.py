@@ -25,7 +25,7 @@ from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, REPEATS_MAY_DIFFER, 
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
 from tests.support.backbone import all_read, empty_backbone, load_backbone, some_read, step
 from tests.support.card import kernels

@@ -27,7 +27,7 @@ from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import TooLossy
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.settings import ModelSettings
 from tests.backbone.test_overlays import Engine
 from tests.backbone.test_plain import random_ids, worst_error

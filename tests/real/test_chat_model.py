@@ -16,7 +16,7 @@ from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.chat import vllm_architectures
 from fev4b_vllm.model.locate import HUB_FILES, load_model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.prompt.sandbox import chat_template
 from fev4b_vllm.settings import ModelSettings
 from tests.support import strategies

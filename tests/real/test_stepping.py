@@ -13,8 +13,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from fev4b_vllm.engine.child import host
 from fev4b_vllm.engine.child.dispatcher import Dispatcher
 from fev4b_vllm.engine.child.local_client import LocalClient
-from fev4b_vllm.engine.interface import Prompt
 from fev4b_vllm.engine.messages import Cancel, Channel, Reply, Score
+from fev4b_vllm.prompt import Prompt
 
 
 class ScriptedClient(LocalClient):

@@ -89,7 +89,7 @@ def _load_as_a_user(endpoint, hub_id, revision, *extras):
 
     from fev4b_vllm.errors import StartupError
     from fev4b_vllm.model.locate import load_model
-    from fev4b_vllm.prompt import prompter_for
+    from fev4b_vllm.prompt.registry import prompter_for
     from fev4b_vllm.settings import ModelSettings
     from fev4b_vllm.tools.check.recorded import recorded_answers
 

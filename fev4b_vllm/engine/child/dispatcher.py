@@ -16,7 +16,8 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core_client import EngineCoreClient
 
 from fev4b_vllm.backbone.tags import tagged
-from fev4b_vllm.engine.interface import Logits, Prompt
+from fev4b_vllm.engine.interface import Logits
+from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.vllm_plugin.pooler import TASK
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.proof import difference
 from fev4b_vllm.engine.child.samples import with_whole_readout
-from fev4b_vllm.engine.interface import Drift, Logits, Prompt
+from fev4b_vllm.engine.interface import Drift, Logits
 from fev4b_vllm.errors import TooLossy
+from fev4b_vllm.prompt import Prompt
 
 # `benchmarks.int8` shows where these lie between a sound recipe and a ruinous one, on trained weights.
 MAX_MEAN_DISTANCE = 0.1

@@ -9,8 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
-from fev4b_vllm.engine.interface import Logits, Parity, Prompt
+from fev4b_vllm.engine.interface import Logits, Parity
 from fev4b_vllm.errors import FastPathFailed
+from fev4b_vllm.prompt import Prompt
 
 # Both limits are shares of the spread of the logits, over the whole readout.
 CORES_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures by how much, on trained weights

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, Question, Score
-from fev4b_vllm.engine.interface import Prompt
+from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.text import Prompter
 
 # The subject leaves open what the neighbour states, so a leak between them has something to change.

@@ -11,9 +11,10 @@ from typing import Protocol
 
 from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
-from fev4b_vllm.engine.interface import Drift, Logits, Prompt
+from fev4b_vllm.engine.interface import Drift, Logits
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.description import Model
+from fev4b_vllm.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 

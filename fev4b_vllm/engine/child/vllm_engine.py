@@ -23,11 +23,12 @@ from fev4b_vllm.engine.child.proof import Proof
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.engine.child.warmup import run_largest_step, tokens_per_second, warm_up
-from fev4b_vllm.engine.interface import Drift, EngineInfo, Logits, Parity, Prompt
+from fev4b_vllm.engine.interface import Drift, EngineInfo, Logits, Parity
 from fev4b_vllm.errors import FastPathFailed, StartupError, TooLossy
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
-from fev4b_vllm.prompt import prompter_for
+from fev4b_vllm.prompt import Prompt
+from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.settings import EngineSettings
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from fev4b_vllm.engine.child.memory import Lengths
 from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.engine.child.selfcheck import CheckedEngine
-from fev4b_vllm.engine.interface import Prompt, Scorer
+from fev4b_vllm.engine.interface import Scorer
+from fev4b_vllm.prompt import Prompt
 
 
 def _steps(samples: Samples, long_tokens: int) -> list[Sequence[Prompt]]:
