@@ -57,7 +57,7 @@ class Joined:
 
 class TrainedModel:
     def __init__(self, hub_id: str) -> None:
-        self._model, self._readout, self.prompter = trained_model(hub_id)
+        self._model, self._readout, self.builder = trained_model(hub_id)
         self._embed, self._joined = self._model.embed_tokens, []
         for layer in self._model.layers:
             attention, mlp = layer.self_attn, layer.mlp
@@ -69,7 +69,7 @@ class TrainedModel:
             ]
 
     def quantize(self, dtype: torch.dtype) -> None:
-        self._embed, calibration = self._model.embed_tokens, Samples(self.prompter).calibration()
+        self._embed, calibration = self._model.embed_tokens, Samples(self.builder).calibration()
         self._replace(lambda each: RecordingProjection(each.weight, each.adapters, each.head_size, dtype))
         self.logits(calibration)
         self._replace(lambda each: each.projection.quantized(sum(len(prompt.token_ids) for prompt in calibration)))
@@ -99,7 +99,7 @@ def drifts(model: TrainedModel, requests: Sequence[Prompt]) -> dict[tuple[str, s
         "ours, with BF16 around it": lambda: model.quantize(torch.bfloat16),
         "plain": model.quantize_plainly,
     }
-    prompts = {"requests": requests, "the start's samples": Samples(model.prompter).probes()}
+    prompts = {"requests": requests, "the start's samples": Samples(model.builder).probes()}
     exact = {name: model.logits(each) for name, each in prompts.items()}
     found = {}
     for recipe, quantize in recipes.items():
@@ -119,7 +119,7 @@ def main() -> int:
     model, prompts = TrainedModel(arguments.model), []
     for row in map(json.loads, itertools.islice(arguments.requests.read_text().splitlines(), arguments.limit)):
         request = validate_request({"state": row["state"], "questions": row["questions"]})
-        prompts.append(model.prompter.compile(request.state, list(request.questions.values())[:1]))
+        prompts.append(model.builder.build(request.state, list(request.questions.values())[:1]))
     found = drifts(model, prompts)
     rows = [
         [*case, drift.questions, f"{drift.mean:.3f}", f"{drift.largest:.3f}", f"{drift.logits:.1%}", is_gross(drift)]

@@ -19,7 +19,7 @@ from scipy.special import log_softmax
 
 from benchmarks.load import print_table
 from fev4b_vllm import Fev4B
-from fev4b_vllm.serving.lean import BLANK_STATES
+from fev4b_vllm.serving.prior_bias import BLANK_STATES
 from tests.support.tools import read_csv
 
 MESSAGES = {"noul": 80, "choice": 48, "score": 48}  # for each question, at most

@@ -22,7 +22,7 @@ from benchmarks.llama_cpp_model import Prefill, write_gguf
 from benchmarks.load import print_table, sized_request
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import ModelSettings
 from tests.support.package import FULL_WIDTH, build_package, text_config
 from tests.support.server import PATIENT, ROOT, Server
@@ -66,10 +66,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         package = build_package(Path(scratch, "fev"), WIDTH, arguments.layers)
-        prompter = prompter_for(load_model(ModelSettings(model_dir=package)))
+        builder = builder_for(load_model(ModelSettings(model_dir=package)))
 
         def token_ids(request: dict[str, Any]) -> list[int]:
-            return prompter.compile(request["state"], list(validate_request(request).questions.values())).token_ids
+            return builder.build(request["state"], list(validate_request(request).questions.values())).token_ids
 
         def prefill(model: Prefill, request: dict[str, Any]) -> float:
             return model(token_ids(request))

@@ -25,8 +25,8 @@ from fev4b_vllm.engine.interface import Logits, Parity
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import Prompt
-from fev4b_vllm.prompt.registry import prompter_for
-from fev4b_vllm.prompt.text import Prompter
+from fev4b_vllm.prompt.builders import builder_for
+from fev4b_vllm.prompt.text import PromptBuilder
 from fev4b_vllm.settings import ModelSettings
 
 FAULTS = ["the other mask", "read one token early", "frozen positions", "a layer left out", "prompts joined"]
@@ -37,21 +37,21 @@ def _bf16_product(layer: nn.Linear, x: Tensor) -> Tensor:
     return widened_linear(x.bfloat16().float(), layer.weight).bfloat16().to(x.dtype)
 
 
-def trained_model(hub_id: str) -> tuple[nn.Module, Tensor, Prompter]:
+def trained_model(hub_id: str) -> tuple[nn.Module, Tensor, PromptBuilder]:
     """A chat model's backbone, the LM head's rows for its 255 letter codes, and its prompt encoder."""
     described = load_model(ModelSettings(model=hub_id))
-    prompter = prompter_for(described)
+    builder = builder_for(described)
     whole = AutoModelForCausalLM.from_pretrained(described.weights_dir, dtype=torch.bfloat16)
     widest = Choice(type="choice", criteria=dict.fromkeys(map(str, range(MAX_OPTIONS))))
-    return whole.model, whole.lm_head.weight.data[prompter.compile("", [widest]).rows[0]].float(), prompter
+    return whole.model, whole.lm_head.weight.data[builder.build("", [widest]).rows[0]].float(), builder
 
 
 class TwoRoundings:
     """The "plain" one rounds to BF16 after each operation. The "fast" one rounds only around the matrix products."""
 
     def __init__(self, hub_id: str) -> None:
-        self._model, self._readout, prompter = trained_model(hub_id)
-        self._samples = Samples(prompter)
+        self._model, self._readout, builder = trained_model(hub_id)
+        self._samples = Samples(builder)
         for layer in self._model.modules():
             if isinstance(layer, nn.Linear):
                 layer.forward = functools.partial(_bf16_product, layer)

@@ -32,7 +32,7 @@ from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.files import weight_shapes
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import Prompt
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.tools.timing import Peak, Run, closed_loop
 from tests.support.package import FULL_WIDTH, build_package
@@ -165,10 +165,10 @@ def request_flops(shapes: dict[str, list[int]], tokens: int) -> float:
 
 
 def report(model: Model, arguments: argparse.Namespace) -> None:
-    prompter = prompter_for(model)
+    builder = builder_for(model)
 
     def compiled(request: dict[str, Any]) -> Prompt:
-        return prompter.compile(request["state"], list(validate_request(request).questions.values()))
+        return builder.build(request["state"], list(validate_request(request).questions.values()))
 
     requests = [sized_request(tokens, lambda each: len(compiled(each).token_ids)) for tokens in arguments.tokens]
     cases = [(request, compiled(request)) for request in requests]

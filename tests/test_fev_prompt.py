@@ -7,20 +7,20 @@ from tokenizers import Tokenizer
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, SHORTEST_QUESTION
 from fev4b_vllm.model.description import Readout
-from fev4b_vllm.prompt.fev import FevPrompter
+from fev4b_vllm.prompt.fev import FevPromptBuilder
 from tests.support import strategies
 from tests.support.package import CODES, MARKER
 
 
 class Encoder:
     def __init__(self, folder, codes):
-        self.prompter = FevPrompter(folder, Readout(folder, MARKER, tuple(codes)))
+        self.builder = FevPromptBuilder(folder, Readout(folder, MARKER, tuple(codes)))
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.no_padding()
 
     def __call__(self, request):
         request = validate_request(request)
-        return self.prompter.compile(request.state, list(request.questions.values()))
+        return self.builder.build(request.state, list(request.questions.values()))
 
     def text(self, request):
         return self.tokenizer.decode(self(request).token_ids, skip_special_tokens=False)
@@ -59,7 +59,7 @@ def test_the_prompt_that_callers_are_shown_is_the_recorded_text(real, oracle):
     cases = [case for case in oracle("encoder-token-ids.jsonl") if "text" in case and case["id"] != "escapes"]
     assert len(cases) == 7
     for case in cases:
-        assert real.prompter.vocabulary.decode(real(case["request"]).token_ids) == case["text"], case["id"]
+        assert real.builder.vocabulary.decode(real(case["request"]).token_ids) == case["text"], case["id"]
 
 
 def test_recorded_token_counts(real, oracle):

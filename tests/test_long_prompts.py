@@ -12,9 +12,9 @@ from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import length
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.prompt.text import Vocabulary
-from fev4b_vllm.serving.compiler import Compiler
+from fev4b_vllm.serving.prompt_encoder import PromptEncoder
 from fev4b_vllm.settings import ModelSettings
 from tests.support.package import MARKER, WORDS
 from tests.support.server import noul_request
@@ -62,32 +62,32 @@ def model(request, package):
 
 
 @pytest.fixture(scope="module")
-def compilers(model, package):
-    prompter = prompter_for(model)
+def encoders(model, package):
+    builder = builder_for(model)
     with pytest.MonkeyPatch.context() as patch:  # the real tokenizer is slow to load
-        patch.setattr("fev4b_vllm.serving.compiler.prompter_for", lambda _: prompter)
+        patch.setattr("fev4b_vllm.serving.prompt_encoder.builder_for", lambda _: builder)
         modes = [
             ModelSettings(model_dir=package, question_mode=mode, max_request_tokens=10**9)
             for mode in ("joint", "separate")
         ]
-        return prompter, *(Compiler(model, mode) for mode in modes)
+        return builder, *(PromptEncoder(model, mode) for mode in modes)
 
 
-def check_against_the_whole(compilers, request, separate):
-    prompter, compiler = compilers[0], compilers[1 + separate]
+def check_against_the_whole(encoders, request, separate):
+    builder, encoder = encoders[0], encoders[1 + separate]
     questions = list(request.questions.values())
     groups = [[question] for question in questions] if separate else [questions]
-    whole = [prompter.compile(request.state, group) for group in groups]
+    whole = [builder.build(request.state, group) for group in groups]
     counts = [len(prompt.token_ids) for prompt in whole]
 
-    assert compiler.compile(request, 0, max(counts)) == whole
-    assert compiler.tokenize(request, max(counts))["input_tokens"] == sum(counts)
+    assert encoder.encode(request, 0, max(counts)) == whole
+    assert encoder.tokenize(request, max(counts))["input_tokens"] == sum(counts)
     for limit in (max(counts) - 1, max(counts) // 2):
         with pytest.raises(InvalidRequest) as refusal:
-            compiler.compile(request, 0, limit)
+            encoder.encode(request, 0, limit)
         bound, said = re.search(r"has (at least )?(\d+) tokens", str(refusal.value)).groups()
         assert limit < int(said) <= max(counts) and (bound or int(said) in counts)
-    counted = compiler.tokenize(request, max(counts) // 2)
+    counted = encoder.tokenize(request, max(counts) // 2)
     assert counted["input_tokens"] > counted["limit"]
     assert counted["input_tokens"] == pytest.approx(sum(counts), rel=0.05)
 
@@ -98,20 +98,20 @@ def check_against_the_whole(compilers, request, separate):
     st.booleans(),
     st.booleans(),
 )
-def test_the_limit_is_exact_and_the_count_is_true(compilers, runs, in_state, separate):
+def test_the_limit_is_exact_and_the_count_is_true(encoders, runs, in_state, separate):
     text = "".join(text_of(kind, characters, seed=characters) for kind, characters in runs)
     with pytest.MonkeyPatch.context() as patch:  # many cuts in a short text
         patch.setattr(length, "_WHOLE_BYTES", 0)
         patch.setattr(length, "_WINDOW", 509)
-        check_against_the_whole(compilers, request_with(*((text, "") if in_state else ("", text))), separate)
+        check_against_the_whole(encoders, request_with(*((text, "") if in_state else ("", text))), separate)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ALPHABETS)
-def test_the_same_at_full_size(compilers, kind):
+def test_the_same_at_full_size(encoders, kind):
     text = text_of(kind, 140_000)
-    check_against_the_whole(compilers, request_with(text, ""), separate=False)
-    check_against_the_whole(compilers, request_with("", text), separate=True)
+    check_against_the_whole(encoders, request_with(text, ""), separate=False)
+    check_against_the_whole(encoders, request_with("", text), separate=True)
 
 
 @pytest.fixture
@@ -123,29 +123,29 @@ def tokenized(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["prose", "one word", "digits", "emoji"])
-def test_only_the_start_of_a_long_prompt_is_tokenized(compilers, tokenized, kind):
+def test_only_the_start_of_a_long_prompt_is_tokenized(encoders, tokenized, kind):
     text = text_of(kind, 250_000)
     many = {str(index): {"type": "noul", "instructions": text[:4000]} for index in range(64)}
-    joint, separate = compilers[1:]
-    for compiler, request in (
+    joint, separate = encoders[1:]
+    for encoder, request in (
         (joint, request_with(text, "")),
         (joint, validate_request({"state": "", "questions": many})),
         (separate, request_with("", text)),
     ):
         tokenized.clear()
         with pytest.raises(InvalidRequest, match=r"max_tokens_exceeded: the prompt has at least \d+ tokens"):
-            compiler.compile(request, 0, 2000)
+            encoder.encode(request, 0, 2000)
         assert sum(tokenized) < 40_000
 
 
-def test_a_long_prompt_is_counted_in_small_windows(compilers, tokenized):
-    prompter, joint, _ = compilers
+def test_a_long_prompt_is_counted_in_small_windows(encoders, tokenized):
+    builder, joint, _ = encoders
     request = validate_request(noul_request(text_of("prose", 150_000)))
     counted = joint.tokenize(request, 2000)
     assert max(tokenized) < 10_000 and request.state in counted["prompts"][0]
-    assert counted["input_tokens"] == len(prompter.compile(request.state, [*request.questions.values()]).token_ids)
+    assert counted["input_tokens"] == len(builder.build(request.state, [*request.questions.values()]).token_ids)
 
 
-def test_an_ordinary_prompt_is_tokenized_once(compilers, tokenized):
-    compilers[1].compile(validate_request(noul_request(text_of("prose", 90_000))), 0, 10**6)
+def test_an_ordinary_prompt_is_tokenized_once(encoders, tokenized):
+    encoders[1].encode(validate_request(noul_request(text_of("prose", 90_000))), 0, 10**6)
     assert sum(tokenized) < 91_000

@@ -10,7 +10,7 @@ from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import ModelSettings
 
 
@@ -43,7 +43,7 @@ class DialledEngine:
 @pytest.fixture(scope="module")
 def check(package):
     model = load_model(ModelSettings(model_dir=package))
-    samples = Samples(prompter_for(model))
+    samples = Samples(builder_for(model))
     return lambda engine: asyncio.run(self_check(engine, samples, model, 1000, 0))
 
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.serving.compiler import Compiler
+from fev4b_vllm.serving.prompt_encoder import PromptEncoder
 from fev4b_vllm.settings import ModelSettings
 from tests.support.server import ROOT, noul_request
 
@@ -55,7 +55,7 @@ def test_any_other_fault_gets_a_decisions_error(fake):
 @pytest.fixture(scope="module")
 def separate(package):
     settings = ModelSettings(model_dir=package, question_mode="separate", max_request_tokens=1500)
-    return Compiler(load_model(settings), settings)
+    return PromptEncoder(load_model(settings), settings)
 
 
 @given(st.integers(0, 450), st.lists(st.integers(1, 450), min_size=1, max_size=5))
@@ -64,10 +64,10 @@ def test_in_separate_mode_the_limit_tells_whether_a_request_fits(separate, state
     request = validate_request({"state": "~" * state, "questions": questions})
     counted = separate.tokenize(request, 512)
     if counted["input_tokens"] <= counted["limit"]:
-        assert len(separate.compile(request, 0, 512)) == len(lengths)
+        assert len(separate.encode(request, 0, 512)) == len(lengths)
     else:
         with pytest.raises(InvalidRequest, match="max_tokens_exceeded"):
-            separate.compile(request, 0, 512)
+            separate.encode(request, 0, 512)
 
 
 def test_separate_mode_bounds_the_work(separate):

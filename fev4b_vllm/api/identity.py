@@ -7,8 +7,8 @@ from functools import cached_property
 IDENTITY_HEADER = "x-fev-identity"
 
 # A description's words on the lean: by default, and with each flag that keeps some of it.
-LEAN_REMOVED = "; lean: removed from nouls and choices"
-LEAN_KEPT = {"--keep-choice-lean": "; lean: removed", "--keep-lean": ""}
+BIAS_REMOVED = "; lean: removed from nouls and choices"
+BIAS_KEPT = {"--keep-choice-lean": "; lean: removed", "--keep-lean": ""}
 
 
 @dataclass(frozen=True)

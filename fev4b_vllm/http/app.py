@@ -47,7 +47,7 @@ def create_app(served: Served, access: Access, origins: Sequence[str], playgroun
         return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def openapi(_: Request) -> Response:
-        return json_response(describe_api(served.decider.catalogue.names, served.decider.max_questions))
+        return json_response(describe_api(served.decider.registry.names, served.decider.max_questions))
 
     posts = {
         "/v1/systemone": decisions.system_one,

@@ -51,7 +51,7 @@ class DecisionRoutes:
         return self._signed(answers, response["model"])
 
     def _signed(self, answers: object, model: str) -> Response:
-        identity = self._served.decider.catalogue.find(model).identity
+        identity = self._served.decider.registry.find(model).identity
         return json_response(answers, headers={IDENTITY_HEADER: identity.digest})
 
     async def _read(self, http: Request, validate: Callable[[Any], T]) -> T:

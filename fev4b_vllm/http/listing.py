@@ -5,8 +5,8 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from fev4b_vllm.serving.catalogue import Entry
 from fev4b_vllm.serving.decider import Decider
+from fev4b_vllm.serving.registry import ServedModel
 
 
 class ModelCard(TypedDict):
@@ -39,13 +39,13 @@ class ModelList(TypedDict):
 
 
 def list_models(decider: Decider) -> ModelList:
-    cards = [_card(entry, decider.model.release_date) for entry in decider.catalogue.entries]
+    cards = [_card(entry, decider.model.release_date) for entry in decider.registry.entries]
     return {"models": cards, "object": "list", "data": list(map(_for_openai, cards))}
 
 
 def describe_model(decider: Decider, name: str) -> OneModel:
     """An alias gives the model that would answer, under its own name."""
-    card = _card(decider.catalogue.find(name), decider.model.release_date)
+    card = _card(decider.registry.find(name), decider.model.release_date)
     return {**_for_openai(card), **card}
 
 
@@ -54,7 +54,7 @@ def _for_openai(card: ModelCard) -> OpenAIModel:
     return {"id": card["name"], "object": "model", "created": created, "owned_by": "fev4b-vllm"}
 
 
-def _card(entry: Entry, release_date: str) -> ModelCard:
+def _card(entry: ServedModel, release_date: str) -> ModelCard:
     identity = entry.identity
     return {
         "name": identity.name,

@@ -133,7 +133,7 @@ async def _work(decider: Decider, url: str) -> None:
     logger.info("Loading %s", decider.model.name)
     info = await decider.start()
     gc.freeze()  # or each full collection walks every module, in the middle of some request
-    default, *overlays = (entry.identity for entry in decider.catalogue.entries)
+    default, *overlays = (entry.identity for entry in decider.registry.entries)
     for overlay in overlays:
         logger.info("Also serving %s", overlay.model)
     summary = (

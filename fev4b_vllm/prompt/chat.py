@@ -15,10 +15,10 @@ from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.sandbox import chat_template
-from fev4b_vllm.prompt.text import Draft, Prompter, Vocabulary, instructions_text, load_template, option_texts
+from fev4b_vllm.prompt.text import Draft, PromptBuilder, Vocabulary, instructions_text, load_template, option_texts
 
 
-class ChatPrompter(Prompter):
+class ChatPromptBuilder(PromptBuilder):
     def __init__(self, model: Model) -> None:
         self.vocabulary = Vocabulary(model.weights_dir)
         wording: Any = load_template("chat.jinja").module
@@ -37,7 +37,7 @@ class ChatPrompter(Prompter):
             tokens = {name: token if isinstance(token, str) else token["content"] for name, token in tokens.items()}
         try:
             self._chat = chat_template(str(model.chat_template), tokens)
-            if len(self.compile("", [Noul(type="noul")] * 2).positions) != 2:
+            if len(self.build("", [Noul(type="noul")] * 2).positions) != 2:
                 raise jinja2.TemplateError("it drops earlier replies")
         except jinja2.TemplateError as error:
             raise StartupError(f"The chat template in {model.weights_dir} fails: {error}. Use another model.") from None

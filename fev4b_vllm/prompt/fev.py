@@ -9,13 +9,13 @@ from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import Question
 from fev4b_vllm.model.description import Readout
 from fev4b_vllm.prompt import Prompt
-from fev4b_vllm.prompt.text import Draft, Prompter, Vocabulary, instructions_text, load_template, option_texts
+from fev4b_vllm.prompt.text import Draft, PromptBuilder, Vocabulary, instructions_text, load_template, option_texts
 
 _USER_TURN = "<|im_start|>user"
 _MAX_CACHED = 2048  # characters
 
 
-class FevPrompter(Prompter):
+class FevPromptBuilder(PromptBuilder):
     def __init__(self, folder: Path, readout: Readout) -> None:
         self._readout = readout
         self.vocabulary = Vocabulary(folder, reserved=[readout.marker])

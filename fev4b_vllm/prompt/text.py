@@ -26,7 +26,7 @@ class Draft(NamedTuple):
     rows: list[list[int]]
 
 
-class Prompter(ABC):
+class PromptBuilder(ABC):
     vocabulary: "Vocabulary"
 
     @abstractmethod
@@ -35,7 +35,7 @@ class Prompter(ABC):
     @abstractmethod
     def encode(self, draft: Draft) -> Prompt: ...
 
-    def compile(self, state: Any, questions: Sequence[Question]) -> Prompt:
+    def build(self, state: Any, questions: Sequence[Question]) -> Prompt:
         return self.encode(self.render(state, questions))
 
 

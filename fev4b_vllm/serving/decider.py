@@ -16,12 +16,12 @@ from fev4b_vllm.errors import InferenceError, InvalidRequest, Unavailable
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt import Prompt
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.serving.admission import Admission
-from fev4b_vllm.serving.catalogue import Catalogue, Entry
-from fev4b_vllm.serving.compiler import Compiler
-from fev4b_vllm.serving.lean import Leans, NamedLogits, without_lean
 from fev4b_vllm.serving.offload import Offloader
+from fev4b_vllm.serving.prior_bias import NamedLogits, PriorBiases, without_bias
+from fev4b_vllm.serving.prompt_encoder import PromptEncoder
+from fev4b_vllm.serving.registry import ModelRegistry, ServedModel
 from fev4b_vllm.serving.watchdog import Watchdog
 from fev4b_vllm.settings import EngineSettings, ModelSettings, QueueSettings
 
@@ -32,7 +32,7 @@ Status = Literal["starting", "ready", "stalled", "draining", "stopped"]
 class Trace:
     """What one request took, as far as it got. Times are in seconds."""
 
-    chosen: Entry | None = None
+    chosen: ServedModel | None = None
     tokens: int = 0
     tokenize: float | None = None
     queue: float | None = None
@@ -44,15 +44,15 @@ class Decider:
 
     def __init__(self, model: Model, settings: ModelSettings, engine: Engine, queue: QueueSettings | None) -> None:
         self.model = model
-        self._leans = Leans(settings) if model.readout is None and not settings.keep_lean else None
-        self.catalogue = Catalogue(model, settings, removes_lean=self._leans is not None)
+        self._biases = PriorBiases(settings) if model.readout is None and not settings.keep_lean else None
+        self.registry = ModelRegistry(model, settings, removes_bias=self._biases is not None)
         self.info: EngineInfo | None = None
         self.admission: Admission | None = None
         self._engine = engine
         self._queue = queue
-        self._compiler = Compiler(model, settings)
+        self._encoder = PromptEncoder(model, settings)
         self.max_questions = settings.max_questions
-        self.check_question_count = self._compiler.check_question_count
+        self.check_question_count = self._encoder.check_question_count
         self._offloader = Offloader(bounded=queue is not None)
         self._phase: Status = "starting"
         self._watchdog: Watchdog | None = None
@@ -67,7 +67,7 @@ class Decider:
     def load(cls, settings: ModelSettings, engine: EngineSettings, queue: QueueSettings | None = None) -> "Decider":
         """Download and verify the model. This blocks; `start` then brings up vLLM."""
         check_requirements(engine)
-        model = load_model(settings, vet=prompter_for)
+        model = load_model(settings, vet=builder_for)
         return cls(model, settings, EngineProcess(model, engine), queue)
 
     @property
@@ -81,7 +81,7 @@ class Decider:
             await self.close()
             raise
         self.info = info
-        self.catalogue.set_numerics(info.numerics)
+        self.registry.set_numerics(info.numerics)
         self.admission = Admission(info, self._queue)
         self._watchdog = Watchdog(self._engine, info, self.admission, (self._queue or QueueSettings()).stall_timeout)
         self._supervisor = asyncio.create_task(self._supervise(self._watchdog))
@@ -100,14 +100,14 @@ class Decider:
         trace.chosen = chosen
         self.unanswered += 1
         try:
-            if self._leans is None or not any(map(self._leans.corrects, request.questions.values())):
+            if self._biases is None or not any(map(self._biases.corrects, request.questions.values())):
                 prompts, logits, _ = await self._run(request, [], chosen, info, admission, trace)
                 return _respond(request, chosen, logits, prompts)
-            async with self._leans.recall(request) as known:
-                blanks = [] if known else self._leans.blank_requests(request)
+            async with self._biases.recall(request) as known:
+                blanks = [] if known else self._biases.blank_requests(request)
                 prompts, logits, of_blanks = await self._run(request, blanks, chosen, info, admission, trace)
-                lean = known or self._leans.learn(request, of_blanks)
-                return _respond(request, chosen, without_lean(logits, lean), prompts)
+                lean = known or self._biases.learn(request, of_blanks)
+                return _respond(request, chosen, without_bias(logits, lean), prompts)
         finally:
             self.unanswered -= 1
             if not self.unanswered:
@@ -117,7 +117,7 @@ class Decider:
         info, _ = self.require_ready()
         self._check(request)
         return await self._offloader.run(
-            self._compiler.text_size(request), lambda: self._compiler.tokenize(request, info.max_prompt_tokens)
+            self._encoder.text_size(request), lambda: self._encoder.tokenize(request, info.max_prompt_tokens)
         )
 
     async def drain(self) -> None:
@@ -139,9 +139,9 @@ class Decider:
         await self.drain()
         self._offloader.close()
 
-    def _check(self, request: DecisionRequest) -> Entry:
+    def _check(self, request: DecisionRequest) -> ServedModel:
         """Refuses what it can without tokenizing, and returns the model that the request chooses."""
-        chosen = self.catalogue.find(request.model)
+        chosen = self.registry.find(request.model)
         self.check_question_count(len(request.questions))
         return chosen
 
@@ -149,7 +149,7 @@ class Decider:
         self,
         request: DecisionRequest,
         blanks: list[DecisionRequest],
-        chosen: Entry,
+        chosen: ServedModel,
         info: EngineInfo,
         admission: Admission,
         trace: Trace,
@@ -159,16 +159,16 @@ class Decider:
         fitting: list[DecisionRequest] = []
 
         def compile_all() -> list[Prompt]:
-            own = self._compiler.compile(request, chosen.adapter, info.max_prompt_tokens)
+            own = self._encoder.encode(request, chosen.adapter, info.max_prompt_tokens)
             prompts.extend(own)
             for blank in blanks:
                 with suppress(InvalidRequest):  # a blank state can be longer than the caller's
-                    prompts.extend(self._compiler.compile(blank, chosen.adapter, info.max_prompt_tokens))
+                    prompts.extend(self._encoder.encode(blank, chosen.adapter, info.max_prompt_tokens))
                     fitting.append(blank)
             return own
 
         received = time.perf_counter()
-        own = await self._offloader.run(sum(map(self._compiler.text_size, [request, *blanks])), compile_all)
+        own = await self._offloader.run(sum(map(self._encoder.text_size, [request, *blanks])), compile_all)
         trace.tokens = _tokens(prompts)
         compiled = time.perf_counter()
         trace.tokenize = compiled - received
@@ -204,7 +204,7 @@ class Decider:
             self.failed.set()
 
 
-def _respond(request: DecisionRequest, chosen: Entry, logits: Logits, prompts: list[Prompt]) -> DecisionResponse:
+def _respond(request: DecisionRequest, chosen: ServedModel, logits: Logits, prompts: list[Prompt]) -> DecisionResponse:
     return {
         "model": chosen.name,
         "answers": {

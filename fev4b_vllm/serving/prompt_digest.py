@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, NoulCriteria, Question, Score
 from fev4b_vllm.model.description import Model, Readout
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 
 # Any change below changes every digest, and so stops users' `batch` runs from resuming.
 _MARKER = "<|marker|>"
@@ -42,9 +42,9 @@ _CHAT_TEMPLATE = """{{ bos_token }}
 def prompt_digest(model: Model, blank_states: Sequence[str]) -> str:
     """`blank_states` are those that the model is also asked about, to remove its lean."""
     with tempfile.TemporaryDirectory() as folder:
-        prompter = prompter_for(_stand_in(model, Path(folder)))
-    prompts = [prompter.compile(_TEXT, _QUESTIONS)]
-    prompts += [prompter.compile(state, _QUESTIONS[:1]) for state in (*_STATES, *blank_states)]
+        builder = builder_for(_stand_in(model, Path(folder)))
+    prompts = [builder.build(_TEXT, _QUESTIONS)]
+    prompts += [builder.build(state, _QUESTIONS[:1]) for state in (*_STATES, *blank_states)]
     compiled = [[prompt.token_ids, prompt.positions, prompt.rows] for prompt in prompts]
     return hashlib.sha256(json.dumps(compiled).encode()).hexdigest()[:16]
 

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 from fev4b_vllm.api.schema import DecisionRequest
 from fev4b_vllm.errors import FevError, InputError, InvalidRequest, RequestFailed, TargetLost
-from fev4b_vllm.serving.catalogue import Catalogue
 from fev4b_vllm.serving.decider import Decider
+from fev4b_vllm.serving.registry import ModelRegistry
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.tools.by_row import models_asked_for, target_for_rows
 from fev4b_vllm.tools.target import Response, Target
@@ -18,8 +18,8 @@ async def local(
     model: ModelSettings, engine: EngineSettings, wanted: str | None, asked: Iterable[str | None]
 ) -> AsyncIterator[Target]:
     decider = Decider.load(model, engine)
-    own_names = _choose(decider.catalogue, wanted, asked)
-    if wanted is None and model.overlay and set(own_names.values()) == {decider.catalogue.default.name}:
+    own_names = _choose(decider.registry, wanted, asked)
+    if wanted is None and model.overlay and set(own_names.values()) == {decider.registry.default.name}:
         raise InputError(
             "No row's `model` names an --overlay, so none would answer. "
             "Choose one with --model-dir and --model NAME, or load it with --adaptation-dir."
@@ -34,7 +34,7 @@ async def local_pair(
 ) -> AsyncIterator[Sequence[Target]]:
     """Two models of one engine."""
     decider = Decider.load(model, engine)
-    sides = [_choose(decider.catalogue, wanted, asked), _named(decider.catalogue, against, "--against-model")]
+    sides = [_choose(decider.registry, wanted, asked), _named(decider.registry, against, "--against-model")]
     async with _started(decider):
         yield [_target(decider, own_names) for own_names in sides]
 
@@ -52,24 +52,24 @@ def _target(decider: Decider, own_names: dict[str | None, str]) -> Target:
     return target_for_rows(own_names, {name: LocalTarget(decider, name) for name in own_names.values()})
 
 
-def _choose(catalogue: Catalogue, wanted: str | None, asked: Iterable[str | None]) -> dict[str | None, str]:
+def _choose(registry: ModelRegistry, wanted: str | None, asked: Iterable[str | None]) -> dict[str | None, str]:
     if wanted is not None:
-        return _named(catalogue, wanted, "With --overlay, --model")
-    if len(catalogue.entries) == 1:
-        return {None: catalogue.default.name}
-    return models_asked_for(asked, {entry.name: entry.aliases for entry in catalogue.entries})
+        return _named(registry, wanted, "With --overlay, --model")
+    if len(registry.entries) == 1:
+        return {None: registry.default.name}
+    return models_asked_for(asked, {entry.name: entry.aliases for entry in registry.entries})
 
 
-def _named(catalogue: Catalogue, name: str, flag: str) -> dict[str | None, str]:
-    if name not in catalogue.names:
-        raise InputError(f"{flag} chooses one of these: {', '.join(catalogue.names)}.")
-    return {None: catalogue.find(name).name}
+def _named(registry: ModelRegistry, name: str, flag: str) -> dict[str | None, str]:
+    if name not in registry.names:
+        raise InputError(f"{flag} chooses one of these: {', '.join(registry.names)}.")
+    return {None: registry.find(name).name}
 
 
 class LocalTarget:
     def __init__(self, decider: Decider, name: str) -> None:
         self._decider = decider
-        self.identity = decider.catalogue.find(name).identity
+        self.identity = decider.registry.find(name).identity
 
     async def decide(self, request: DecisionRequest, failed_before: bool = False) -> Response:
         try:

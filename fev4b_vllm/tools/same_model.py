@@ -1,6 +1,6 @@
 """Keeps a resumed `batch` run on the model that gave its saved answers."""
 
-from fev4b_vllm.api.identity import LEAN_KEPT, LEAN_REMOVED, Identity
+from fev4b_vllm.api.identity import BIAS_KEPT, BIAS_REMOVED, Identity
 from fev4b_vllm.errors import InputError
 from fev4b_vllm.tools.journal import Journal
 
@@ -13,8 +13,8 @@ _ORIGINAL = "the original one"
 def require_same_model(journal: Journal, identity: Identity) -> list[str]:
     """Returns notes for the user, on what an older record doesn't say."""
     job, notes = journal.record.job, []
-    for flag, words in LEAN_KEPT.items():
-        if LEAN_REMOVED in identity.model and job.get("model") == identity.model.replace(LEAN_REMOVED, words):
+    for flag, words in BIAS_KEPT.items():
+        if BIAS_REMOVED in identity.model and job.get("model") == identity.model.replace(BIAS_REMOVED, words):
             raise InputError(
                 f"Can't resume {journal.output}: its saved answers keep a lean that the model now removes. "
                 f"To resume, add {flag}; with --url, to the server's command. Or choose another --output."

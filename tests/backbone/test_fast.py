@@ -25,7 +25,7 @@ from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, REPEATS_MAY_DIFFER, 
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
 from tests.support.backbone import all_read, empty_backbone, load_backbone, some_read, step
 from tests.support.card import kernels
@@ -154,7 +154,7 @@ def narrow(tmp_path_factory):
 def prove(narrow, unfused, monkeypatch):
     emulate_graphs(monkeypatch.setattr)
     kernels.quick_delta_rule(monkeypatch.setattr)
-    samples = Samples(prompter_for(load_model(ModelSettings(model_dir=narrow))))
+    samples = Samples(builder_for(load_model(ModelSettings(model_dir=narrow))))
 
     def prove(longest=512, buckets=BUCKETS):
         readout = load_file(narrow / "checkpoint/readout.safetensors")["weight"]

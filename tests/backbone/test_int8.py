@@ -27,7 +27,7 @@ from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import TooLossy
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import ModelSettings
 from tests.backbone.test_overlays import Engine
 from tests.backbone.test_plain import random_ids, worst_error
@@ -225,7 +225,7 @@ def test_the_checks_of_a_start_in_graphs(tmp_path, fast_core, monkeypatch):
     tiny = build_package(tmp_path / "tiny", TINY)
     overlays = build_overlays(tiny, tmp_path)
     described = load_model(ModelSettings(model_dir=tiny, overlay=overlays))
-    samples, readout = Samples(prompter_for(described)), load_file(tiny / "checkpoint/readout.safetensors")["weight"]
+    samples, readout = Samples(builder_for(described)), load_file(tiny / "checkpoint/readout.safetensors")["weight"]
     exact = Engine(load_backbone(tiny, torch.float32), readout, [], 1024)
     unquantized = [row for probe in samples.probes() for row in asyncio.run(exact.score_directly(probe, fast=False))]
 

@@ -20,7 +20,7 @@ from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import FastPathFailed, StartupError
 from fev4b_vllm.model.locate import load_model
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
 from tests.backbone.test_plain import random_ids, worst_error
 from tests.support.backbone import all_read, load_backbone, step
@@ -97,7 +97,7 @@ def start(narrow, tmp_path, monkeypatch):
         backbone = load_backbone(
             narrow, torch.bfloat16, overlays=[narrow / "adapter"] * 3 if alike else overlays.values()
         )
-        return Engine(backbone, readout, BUCKETS, 1400), Samples(prompter_for(described)), described
+        return Engine(backbone, readout, BUCKETS, 1400), Samples(builder_for(described)), described
 
     return start
 

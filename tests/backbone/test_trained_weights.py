@@ -23,7 +23,7 @@ def test_two_valid_roundings_pass_with_room_to_spare_and_no_fault_does():
 
 def test_our_int8_moves_the_answers_little_and_plain_int8_far_more():
     model = TrainedModel("HuggingFaceTB/SmolLM2-135M-Instruct")
-    found = drifts(model, [Samples(model.prompter).neighbour()])
+    found = drifts(model, [Samples(model.builder).neighbour()])
     ours, plain = (found[recipe, "the start's samples"] for recipe in ("ours", "plain"))
     print(found)
     assert ours.mean < 0.025 and ours.logits < min(MAX_LOGIT_DIFFERENCE / 5, plain.logits / 3)

@@ -16,7 +16,7 @@ from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.chat import vllm_architectures
 from fev4b_vllm.model.locate import HUB_FILES, load_model
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.prompt.sandbox import chat_template
 from fev4b_vllm.settings import ModelSettings
 from tests.support import strategies
@@ -39,8 +39,8 @@ def tokenizer(folder):
 
 
 @pytest.fixture(scope="module")
-def prompter(folder):
-    return prompter_for(load_model(ModelSettings(model_dir=folder)))
+def builder(folder):
+    return builder_for(load_model(ModelSettings(model_dir=folder)))
 
 
 def next_token_probabilities(model, tokenizer, request):
@@ -78,7 +78,7 @@ def next_token_probabilities(model, tokenizer, request):
     return result
 
 
-def without_lean(model, tokenizer, request):
+def without_bias(model, tokenizer, request):
     """Each probability but a score's, over its geometric mean for three states that say nothing."""
     states = [request["state"], "", "...", "Can you help me with something?"]
     by_state = [next_token_probabilities(model, tokenizer, request | {"state": state}) for state in states]
@@ -117,7 +117,7 @@ def test_probabilities_equal_transformers_in_fp32(folder, tokenizer):
         responses = server.decide_at_once(requests)
         assert server.has_marked_progress(0)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert_parity(responses, [without_lean(model, tokenizer, each) for each in requests], FP32_LIMIT)
+    assert_parity(responses, [without_bias(model, tokenizer, each) for each in requests], FP32_LIMIT)
     assert responses[0]["model"] == HUB_ID
 
 
@@ -188,9 +188,9 @@ def test_the_architectures_are_those_of_vllms_registry():
 
 
 @given(strategies.requests)
-def test_callers_cannot_open_or_close_a_turn(prompter, tokenizer, request_):
+def test_callers_cannot_open_or_close_a_turn(builder, tokenizer, request_):
     request = validate_request(request_)
-    prompt = prompter.compile(request.state, list(request.questions.values()))
+    prompt = builder.build(request.state, list(request.questions.values()))
     turns = 2 * len(request.questions)
     counts = [prompt.token_ids.count(tokenizer.convert_tokens_to_ids(f"<|{name}|>")) for name in ("im_start", "im_end")]
     assert counts == [turns + 1, turns]
@@ -210,7 +210,7 @@ def test_callers_cannot_open_or_close_a_turn(prompter, tokenizer, request_):
 def test_unusable_chat_models_are_refused_before_their_weights_are_downloaded(tiny, tmp_path, name, change, message):
     edit_json(tiny / name, **change)
     with pytest.raises(StartupError, match=message):
-        prompter_for(load_model(ModelSettings(model_dir=tiny)))
+        builder_for(load_model(ModelSettings(model_dir=tiny)))
     with Hub(tiny, "org/chat", tmp_path) as hub:
         assert message in hub.load()
     assert "model.safetensors" in hub.tree.keys() - hub.fetched

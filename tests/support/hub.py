@@ -89,7 +89,7 @@ def _load_as_a_user(endpoint, hub_id, revision, *extras):
 
     from fev4b_vllm.errors import StartupError
     from fev4b_vllm.model.locate import load_model
-    from fev4b_vllm.prompt.registry import prompter_for
+    from fev4b_vllm.prompt.builders import builder_for
     from fev4b_vllm.settings import ModelSettings
     from fev4b_vllm.tools.check.recorded import recorded_answers
 
@@ -102,7 +102,7 @@ def _load_as_a_user(endpoint, hub_id, revision, *extras):
     file_download.xet_get = fetch_without_xet
     try:
         settings = ModelSettings.of(model=hub_id, revision=revision)
-        model = load_model(settings, vet=prompter_for)
+        model = load_model(settings, vet=builder_for)
         print(model.name, model.fingerprint)
         if "recorded" in extras:
             print(len(recorded_answers(model, settings).replays), "recorded")

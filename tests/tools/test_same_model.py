@@ -9,7 +9,7 @@ from fev4b_vllm.api.identity import Identity
 from fev4b_vllm.errors import InputError
 from fev4b_vllm.model.description import Model, Readout
 from fev4b_vllm.prompt import chat, fev, text
-from fev4b_vllm.serving.lean import BLANK_STATES
+from fev4b_vllm.serving.prior_bias import BLANK_STATES
 from fev4b_vllm.serving.prompt_digest import prompt_digest
 from fev4b_vllm.tools.journal import Journal, read_record
 from fev4b_vllm.tools.same_model import require_same_model

@@ -22,7 +22,7 @@ from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import adapter, files
 from fev4b_vllm.model.description import Model, Readout
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings
 from fev4b_vllm.vllm_plugin import ARCHITECTURE, chat_model
 
@@ -105,7 +105,7 @@ class Decision:
         }
 
     def _int8_samples(self) -> dict[str, list[list[int]]]:
-        samples = Samples(prompter_for(self._model))
+        samples = Samples(builder_for(self._model))
         return {
             "calibration": [each.token_ids for each in samples.calibration()],
             "probes": [tagged(each.token_ids, each.adapter, each.positions) for each in samples.probes()],

@@ -9,7 +9,7 @@ from typing import Any
 
 from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, Question, Score
 from fev4b_vllm.prompt import Prompt
-from fev4b_vllm.prompt.text import Prompter
+from fev4b_vllm.prompt.text import PromptBuilder
 
 # The subject leaves open what the neighbour states, so a leak between them has something to change.
 _SUBJECT = "I wrote to you last week. "
@@ -40,8 +40,8 @@ _PROBE_STATES: list[Any] = [
 
 
 class Samples:
-    def __init__(self, prompter: Prompter) -> None:
-        self._prompter = prompter
+    def __init__(self, builder: PromptBuilder) -> None:
+        self._builder = builder
 
     def subject(self, max_tokens: int = 0) -> Prompt:
         return self._fill(_SUBJECT, max_tokens)
@@ -51,11 +51,11 @@ class Samples:
 
     def calibration(self) -> list[Prompt]:
         pairs = zip(_CALIBRATION_STATES, _CALIBRATION_QUESTIONS, strict=True)
-        return [self._prompter.compile(state, [question]) for state, question in pairs]
+        return [self._builder.build(state, [question]) for state, question in pairs]
 
     def probes(self) -> list[Prompt]:
         """Their answers are meant to be uncertain, since rounding can't move a certain one."""
-        return [self._prompter.compile(state, _QUESTIONS) for state in _PROBE_STATES]
+        return [self._builder.build(state, _QUESTIONS) for state in _PROBE_STATES]
 
     def with_other_ending(self, prompt: Prompt) -> Prompt:
         """As long as `prompt`, and equal to it up to its first read position only."""
@@ -65,9 +65,9 @@ class Samples:
 
     def _fill(self, sentence: str, max_tokens: int) -> Prompt:
         """The sentence once, or as often as fits."""
-        twice, thrice = (len(self._prompter.compile(sentence * n, _QUESTIONS).token_ids) for n in (2, 3))
+        twice, thrice = (len(self._builder.build(sentence * n, _QUESTIONS).token_ids) for n in (2, 3))
         repeats = max(1, 2 + (max_tokens - twice) // (thrice - twice))
-        return self._prompter.compile(sentence * repeats, _QUESTIONS)
+        return self._builder.build(sentence * repeats, _QUESTIONS)
 
 
 def with_whole_readout(prompt: Prompt) -> Prompt:

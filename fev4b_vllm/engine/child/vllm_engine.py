@@ -28,7 +28,7 @@ from fev4b_vllm.errors import FastPathFailed, StartupError, TooLossy
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import Prompt
-from fev4b_vllm.prompt.registry import prompter_for
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class VllmEngine:
             # vLLM then captures a whole forward pass as one graph, and leaves compiling to us.
             os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
         self._config = engine_arguments(model, self._kind, self._lengths, settings, self._device).create_engine_config()
-        self._samples = Samples(prompter_for(model))
+        self._samples = Samples(builder_for(model))
 
     async def start(self) -> EngineInfo:
         try:

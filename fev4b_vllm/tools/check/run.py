@@ -32,7 +32,7 @@ async def check(
     report: dict[str, Any] = {
         "verdict": None,
         "problems": [],
-        "model": decider.catalogue.default.identity.model,
+        "model": decider.registry.default.identity.model,
         "overlays": len(decider.model.overlays),
         "engine_flags": engine.model_dump(exclude_defaults=True),
         "hardware": machine.hardware(),
@@ -75,7 +75,7 @@ async def _start(decider: Decider, report: dict[str, Any]) -> None:
 
 async def _compare(decider: Decider, replays: Sequence[Replay], report: dict[str, Any]) -> None:
     logger.info("Comparing %d requests' answers with those that Fev's author recorded", len(replays))
-    tolerances, target = CompareSettings.of(), LocalTarget(decider, decider.catalogue.default.name)
+    tolerances, target = CompareSettings.of(), LocalTarget(decider, decider.registry.default.name)
     comparison = await replay_all(replays, [target], tolerances.threshold, _REPLAYS_AT_ONCE)
     # The example was recorded without its token count.
     comparison.token_mismatches = [row for row in comparison.token_mismatches if row["theirs"] is not None]

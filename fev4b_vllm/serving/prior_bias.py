@@ -20,7 +20,7 @@ _KEPT = 4096  # sets of questions
 NamedLogits = dict[str, list[float]]  # by question
 
 
-class Leans:
+class PriorBiases:
     """The mean logits for the blank states, by set of questions: in joint mode, each changes the next one's lean."""
 
     def __init__(self, settings: ModelSettings) -> None:
@@ -76,7 +76,7 @@ class Leans:
         return lean
 
 
-def without_lean(logits: Logits, lean: Logits) -> Logits:
+def without_bias(logits: Logits, lean: Logits) -> Logits:
     """A question that isn't corrected has an empty lean."""
     return [
         [logit - blank for logit, blank in zip(options, blanks, strict=True)] if blanks else options

@@ -9,17 +9,17 @@ from fev4b_vllm.api.schema import DecisionRequest, Tokenized
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import Prompt
+from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.prompt.length import count_in_windows, tokens_beyond
-from fev4b_vllm.prompt.registry import prompter_for
 from fev4b_vllm.prompt.text import Draft
 from fev4b_vllm.settings import ModelSettings
 
 _MAX_TOKENIZED_BYTES = 8 << 20  # or 1 MiB of state with 64 questions would hold a thread for a minute
 
 
-class Compiler:
+class PromptEncoder:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
-        self._prompter = prompter_for(model)
+        self._builder = builder_for(model)
         self._settings = settings
         self._separate = settings.question_mode == "separate"
 
@@ -29,18 +29,18 @@ class Compiler:
             raise InvalidRequest.at(["questions"], "too_long", message)
 
     def text_size(self, request: DecisionRequest) -> int:
-        """About how many bytes `compile` has to tokenize."""
+        """About how many bytes `encode` has to tokenize."""
         sequences = len(request.questions) if self._separate else 1
         questions = [vars(question) for question in request.questions.values()]
         return sequences * len(to_json(request.state)) + len(to_json(questions))
 
-    def compile(self, request: DecisionRequest, adapter: int, max_prompt_tokens: int) -> list[Prompt]:
+    def encode(self, request: DecisionRequest, adapter: int, max_prompt_tokens: int) -> list[Prompt]:
         prompts: list[Prompt] = []
         total = 0
         for draft in self._drafts(request):
-            if at_least := tokens_beyond(max_prompt_tokens, draft, self._prompter.vocabulary):
+            if at_least := tokens_beyond(max_prompt_tokens, draft, self._builder.vocabulary):
                 raise _long_prompt(f"at least {at_least}", max_prompt_tokens)
-            prompt = self._prompter.encode(draft)
+            prompt = self._builder.encode(draft)
             prompts.append(replace(prompt, adapter=adapter) if adapter else prompt)
             tokens = len(prompt.token_ids)
             total += tokens
@@ -67,16 +67,16 @@ class Compiler:
 
     def _count(self, draft: Draft, max_prompt_tokens: int) -> tuple[int, str]:
         """With the text. That is decoded from any ids, so it is what the model would read, after normalization."""
-        vocabulary = self._prompter.vocabulary
+        vocabulary = self._builder.vocabulary
         if tokens_beyond(max_prompt_tokens, draft, vocabulary):
             return count_in_windows(draft, vocabulary), "".join(draft.pieces)
-        token_ids = self._prompter.encode(draft).token_ids
+        token_ids = self._builder.encode(draft).token_ids
         return len(token_ids), vocabulary.decode(token_ids)
 
     def _drafts(self, request: DecisionRequest) -> Iterator[Draft]:
         questions = list(request.questions.values())
         for group in [[question] for question in questions] if self._separate else [questions]:
-            yield self._prompter.render(request.state, group)
+            yield self._builder.render(request.state, group)
 
 
 def _long_prompt(tokens: str, limit: int) -> InvalidRequest:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from fev4b_vllm.api.identity import LEAN_KEPT, LEAN_REMOVED, Identity
+from fev4b_vllm.api.identity import BIAS_KEPT, BIAS_REMOVED, Identity
 from fev4b_vllm.errors import InvalidRequest, StartupError
 from fev4b_vllm.model.description import Model
-from fev4b_vllm.serving.lean import BLANK_STATES
+from fev4b_vllm.serving.prior_bias import BLANK_STATES
 from fev4b_vllm.serving.prompt_digest import prompt_digest
 from fev4b_vllm.settings import ModelSettings
 
@@ -13,7 +13,7 @@ _ANY_MODEL = ("auto", "jev-latest")  # what gateways and the SDKs send by defaul
 
 
 @dataclass
-class Entry:
+class ServedModel:
     identity: Identity
     aliases: tuple[str, ...]
     adapter: int
@@ -24,15 +24,15 @@ class Entry:
         return self.identity.name
 
 
-class Catalogue:
-    def __init__(self, model: Model, settings: ModelSettings, removes_lean: bool) -> None:
-        prompt = prompt_digest(model, BLANK_STATES if removes_lean else ())
+class ModelRegistry:
+    def __init__(self, model: Model, settings: ModelSettings, removes_bias: bool) -> None:
+        prompt = prompt_digest(model, BLANK_STATES if removes_bias else ())
 
-        def entry(adapter: int, aliases: tuple[str, ...], temperature: float) -> Entry:
+        def entry(adapter: int, aliases: tuple[str, ...], temperature: float) -> ServedModel:
             variant = model.variants[adapter]
-            description = _description(variant, settings, removes_lean, temperature)
+            description = _description(variant, settings, removes_bias, temperature)
             identity = Identity(variant.name, description, temperature=temperature, prompt=prompt)
-            return Entry(identity, aliases, adapter, variant.temperature * temperature)
+            return ServedModel(identity, aliases, adapter, variant.temperature * temperature)
 
         names = dict.fromkeys([model.name, *model.aliases, *settings.model_alias, *_ANY_MODEL])
         self.default = entry(0, tuple(names)[1:], settings.temperature)
@@ -50,7 +50,7 @@ class Catalogue:
         """All that a request may give. The first is the default's own."""
         return list(self._by_name)
 
-    def find(self, name: str | None) -> Entry:
+    def find(self, name: str | None) -> ServedModel:
         if name is None:
             return self.default
         if name not in self._by_name:
@@ -65,7 +65,7 @@ class Catalogue:
             entry.identity = replace(entry.identity, numerics=numerics)
 
 
-def _description(model: Model, settings: ModelSettings, removes_lean: bool, temperature: float) -> str:
+def _description(model: Model, settings: ModelSettings, removes_bias: bool, temperature: float) -> str:
     """batch's records hold this text, so it changes only where answers do."""
     parts = [
         model.version,
@@ -74,8 +74,8 @@ def _description(model: Model, settings: ModelSettings, removes_lean: bool, temp
         f"fingerprint: {model.fingerprint[:16]}",
     ]
     text = "; ".join(parts)
-    if removes_lean:
-        text += LEAN_KEPT["--keep-choice-lean"] if settings.keep_choice_lean else LEAN_REMOVED
+    if removes_bias:
+        text += BIAS_KEPT["--keep-choice-lean"] if settings.keep_choice_lean else BIAS_REMOVED
     if temperature != 1:
         text += f"; temperature: {temperature}"
     return text
