@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.load import MIB, print_table
-from fev4b_vllm.tools.journal import read_record
+from fev4b_vllm.tools.batch.journal import read_record
 from fev4b_vllm.tools.timing import Peak
 from tests.support.package import build_package
 from tests.support.server import FAKE, FAKE_CLI, Server

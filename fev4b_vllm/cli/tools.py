@@ -14,7 +14,8 @@ from pathlib import Path
 from fev4b_vllm.cli.flags import given, read_flags
 from fev4b_vllm.errors import InputError
 from fev4b_vllm.settings import EngineSettings, ModelSettings
-from fev4b_vllm.tools import batch, compare
+from fev4b_vllm.tools import compare
+from fev4b_vllm.tools.batch.run import batch
 from fev4b_vllm.tools.evaluation.mistakes import save_mistakes
 from fev4b_vllm.tools.evaluation.render import render
 from fev4b_vllm.tools.evaluation.report import curves, misses_a_target, report
@@ -96,7 +97,7 @@ def run_batch(arguments: argparse.Namespace) -> int:
     _require_suffix("--output", settings.output, ".jsonl", ".csv")
     target = _target(arguments)
     with _source(arguments, most_questions_files=1) as source:
-        record = asyncio.run(batch.batch(source, settings, target, server.concurrency))
+        record = asyncio.run(batch(source, settings, target, server.concurrency))
     again = " The same command tries those again." if record.errors else ""
     print(f"{settings.output} has {record.rows} rows, {record.errors} of them with an error.{again}", file=sys.stderr)
     return 1 if record.errors else 0

@@ -7,9 +7,9 @@ from typing import Any
 
 from fev4b_vllm.api.schema import DecisionRequest, Noul, Question
 from fev4b_vllm.errors import InputError, RequestFailed
+from fev4b_vllm.tools.batch.journal import read_record
+from fev4b_vllm.tools.batch.output import newest, probability_part
 from fev4b_vllm.tools.distributions import Distribution, distribution_of, distributions, option_names
-from fev4b_vllm.tools.journal import read_record
-from fev4b_vllm.tools.output import newest, probability_part
 from fev4b_vllm.tools.reading import json_rows, own_output
 from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.source import Source, questions_digest

@@ -15,7 +15,7 @@ from fev4b_vllm.api.media import MEDIA_FIELDS
 from fev4b_vllm.api.python_values import as_document
 from fev4b_vllm.api.schema import DecisionRequest, Question, validate_request
 from fev4b_vllm.errors import InputError, InvalidRequest, RequestFailed
-from fev4b_vllm.tools.output import newest
+from fev4b_vllm.tools.batch.output import newest
 from fev4b_vllm.tools.reading.header import written_name
 from fev4b_vllm.tools.reading.input_file import InputFile
 from fev4b_vllm.tools.reading.json_rows import UNREADABLE, as_text, dumps

@@ -10,7 +10,7 @@ from fev4b_vllm import Fev4B
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.locate import HUB_FILES
 from fev4b_vllm.serving.prior_bias import BLANK_STATES
-from fev4b_vllm.tools.journal import Journal, read_record
+from fev4b_vllm.tools.batch.journal import Journal, read_record
 from tests.support.parity import probabilities
 from tests.support.tools import tool, write_jsonl
 

@@ -8,7 +8,7 @@ import pytest
 
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import TargetLost
-from fev4b_vllm.tools import journal
+from fev4b_vllm.tools.batch import journal
 from fev4b_vllm.tools.client import key_variable
 from fev4b_vllm.tools.remote import remote
 from tests.support.other_server import answer_to

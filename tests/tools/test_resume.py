@@ -12,9 +12,9 @@ import pytest
 
 from fev4b_vllm.api.identity import Identity
 from fev4b_vllm.errors import InputError, RequestFailed, TargetLost
-from fev4b_vllm.tools import journal as journal_module
-from fev4b_vllm.tools.batch import batch
-from fev4b_vllm.tools.journal import Journal, Record, open_journal, read_record
+from fev4b_vllm.tools.batch import journal as journal_module
+from fev4b_vllm.tools.batch.journal import Journal, Record, open_journal, read_record
+from fev4b_vllm.tools.batch.run import batch
 from fev4b_vllm.tools.settings import BatchSettings, InputSettings
 from fev4b_vllm.tools.source import Source
 from tests.support.other_server import answer_to

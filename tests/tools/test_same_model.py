@@ -11,8 +11,8 @@ from fev4b_vllm.model.description import Model, Readout
 from fev4b_vllm.prompt import chat, fev, text
 from fev4b_vllm.serving.prior_bias import BLANK_STATES
 from fev4b_vllm.serving.prompt_digest import prompt_digest
-from fev4b_vllm.tools.journal import Journal, read_record
-from fev4b_vllm.tools.same_model import require_same_model
+from fev4b_vllm.tools.batch.journal import Journal, read_record
+from fev4b_vllm.tools.batch.same_model import require_same_model
 from tests.support.overlays import overlay_flags
 from tests.support.server import ROOT, noul_request
 from tests.support.tools import tool, write_jsonl

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fev4b_vllm.tools import spreadsheet
+from fev4b_vllm.tools.batch.output import free_name
 from fev4b_vllm.tools.evaluation.run import Evaluation
-from fev4b_vllm.tools.output import free_name
 from fev4b_vllm.tools.reading.json_rows import dumps
 from fev4b_vllm.tools.reading.own_output import JSON_COLUMNS, json_columns
 

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 
 from fev4b_vllm.errors import RequestFailed
-from fev4b_vllm.tools.output import Fields, Layout
+from fev4b_vllm.tools.batch.output import Fields, Layout
 from fev4b_vllm.tools.reading.json_rows import as_text
 from fev4b_vllm.tools.reading.own_output import guarded, parsed, without_guards
 from fev4b_vllm.tools.reading.rows import Row

@@ -2,7 +2,7 @@
 
 from fev4b_vllm.api.identity import BIAS_KEPT, BIAS_REMOVED, Identity
 from fev4b_vllm.errors import InputError
-from fev4b_vllm.tools.journal import Journal
+from fev4b_vllm.tools.batch.journal import Journal
 
 # What every release sent before records and servers named their prompt: Fev's, and a chat model's with its lean kept
 # and removed. These are history, so they stay as they are when a template changes.

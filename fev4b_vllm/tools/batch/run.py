@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from itertools import islice, repeat
 
 from fev4b_vllm.errors import InputError, RequestFailed, TargetLost
+from fev4b_vllm.tools.batch.journal import Journal, Record, open_journal
+from fev4b_vllm.tools.batch.output import Answered, CsvLayout, JsonlLayout, Layout
+from fev4b_vllm.tools.batch.same_model import require_same_model
+from fev4b_vllm.tools.batch.saved import SavedAnswers
 from fev4b_vllm.tools.by_row import ByRow
 from fev4b_vllm.tools.distributions import distributions
-from fev4b_vllm.tools.journal import Journal, Record, open_journal
-from fev4b_vllm.tools.output import Answered, CsvLayout, JsonlLayout, Layout
 from fev4b_vllm.tools.reading.own_output import is_own
 from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.runner import run_in_order
-from fev4b_vllm.tools.same_model import require_same_model
-from fev4b_vllm.tools.saved import SavedAnswers
 from fev4b_vllm.tools.settings import BatchSettings
 from fev4b_vllm.tools.source import Source, model_of, questions_digest
 from fev4b_vllm.tools.target import OpenTarget, Target

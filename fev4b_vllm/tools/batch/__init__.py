@@ -1,0 +1,1 @@
+"""`batch`: answers every row of a file, and resumes after a kill."""
