@@ -6,7 +6,7 @@
 from typing import Any
 
 from fev4b_vllm.engine.child import host
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.settings import EngineSettings
 
 

@@ -28,9 +28,9 @@ from benchmarks.load import MIB, Pool, print_table, resident_bytes, sized_reques
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.cli.flags import add_flags, given, read_flags
 from fev4b_vllm.engine.client import EngineProcess
-from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.files import weight_shapes
 from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings, ModelSettings

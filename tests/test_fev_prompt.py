@@ -6,15 +6,15 @@ from tokenizers import Tokenizer
 
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, SHORTEST_QUESTION
-from fev4b_vllm.model.description import Readout
-from fev4b_vllm.prompt.fev import FevPromptBuilder
+from fev4b_vllm.model.spec import Readout
+from fev4b_vllm.prompt.decision import DecisionPromptBuilder
 from tests.support import strategies
 from tests.support.package import CODES, MARKER
 
 
 class Encoder:
     def __init__(self, folder, codes):
-        self.builder = FevPromptBuilder(folder, Readout(folder, MARKER, tuple(codes)))
+        self.builder = DecisionPromptBuilder(folder, Readout(folder, MARKER, tuple(codes)))
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.no_padding()
 

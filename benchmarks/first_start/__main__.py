@@ -24,7 +24,7 @@ from fev4b_vllm.engine.interface import EngineInfo
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import adapter
 from fev4b_vllm.model.checkpoint import describe_decider
-from fev4b_vllm.model.description import Adapter, Model
+from fev4b_vllm.model.spec import Adapter, Model
 from fev4b_vllm.settings import MAX_OVERLAYS, EngineSettings
 from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm
 from tests.support.package import ALPHA, FULL_WIDTH, RANK, WIDTH_27B, build_package

@@ -20,7 +20,7 @@ from fev4b_vllm.engine.child import host
 from fev4b_vllm.engine.child.samples import with_whole_readout
 from fev4b_vllm.engine.interface import EngineInfo, HostedEngine, Logits
 from fev4b_vllm.errors import FastPathFailed, StartupError
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.settings import EngineSettings
 from tests.support.card.device import show_torch_a_card, show_triton_a_card

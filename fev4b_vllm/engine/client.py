@@ -25,7 +25,7 @@ from fev4b_vllm.engine.interface import EngineInfo, Logits
 from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, Start, TryingFastPath
 from fev4b_vllm.errors import FastPathFailed, InferenceError, StartupError
 from fev4b_vllm.logs import output_for_child
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.settings import EngineSettings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 
 CHAT_FILES = ("tokenizer_config.json", "chat_template.jinja")
 

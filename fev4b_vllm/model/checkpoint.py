@@ -9,7 +9,7 @@ from fev4b_vllm.api.schema import MAX_OPTIONS
 from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
-from fev4b_vllm.model.description import Model, Readout
+from fev4b_vllm.model.spec import Model, Readout
 
 DECIDER_FILES = ("decision_config.json", "joint_config.json", "readout.safetensors")
 COMMON_FILES = ("config.json", "tokenizer.json")

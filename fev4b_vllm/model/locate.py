@@ -9,7 +9,7 @@ from typing import Literal
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import logs_json
 from fev4b_vllm.model import chat, checkpoint, files, overlay, package
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.settings import ModelSettings
 
 logger = logging.getLogger(__name__)

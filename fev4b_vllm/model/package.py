@@ -7,7 +7,7 @@ from typing import Any
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import adapter, checkpoint, files, overlay
-from fev4b_vllm.model.description import Adapter, Model
+from fev4b_vllm.model.spec import Adapter, Model
 
 FEV_NAME = "fev-4b"
 FEV_HUB_ID = "murabcd/fev-4b"

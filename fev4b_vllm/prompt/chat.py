@@ -12,7 +12,7 @@ from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import MAX_OPTIONS, Noul, NoulCriteria, Question
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.sandbox import chat_template
 from fev4b_vllm.prompt.text import Draft, PromptBuilder, Vocabulary, instructions_text, load_template, option_texts

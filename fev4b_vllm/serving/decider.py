@@ -13,8 +13,8 @@ from fev4b_vllm.engine.client import EngineProcess
 from fev4b_vllm.engine.interface import Engine, EngineInfo, Logits
 from fev4b_vllm.engine.requirements import check_requirements
 from fev4b_vllm.errors import InferenceError, InvalidRequest, Unavailable
-from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.serving.admission import Admission

@@ -16,7 +16,7 @@ from string import ascii_letters, ascii_uppercase
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, NoulCriteria, Question, Score
-from fev4b_vllm.model.description import Model, Readout
+from fev4b_vllm.model.spec import Model, Readout
 from fev4b_vllm.prompt.builders import builder_for
 
 # Any change below changes every digest, and so stops users' `batch` runs from resuming.

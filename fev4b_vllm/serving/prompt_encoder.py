@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from fev4b_vllm.api.schema import DecisionRequest, Tokenized
 from fev4b_vllm.errors import InvalidRequest
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.prompt.length import count_in_windows, tokens_beyond

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from fev4b_vllm.api.identity import BIAS_KEPT, BIAS_REMOVED, Identity
 from fev4b_vllm.errors import InvalidRequest, StartupError
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.serving.prior_bias import BLANK_STATES
 from fev4b_vllm.serving.prompt_digest import prompt_digest
 from fev4b_vllm.settings import ModelSettings

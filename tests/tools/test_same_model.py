@@ -7,8 +7,8 @@ import pytest
 
 from fev4b_vllm.api.identity import Identity
 from fev4b_vllm.errors import InputError
-from fev4b_vllm.model.description import Model, Readout
-from fev4b_vllm.prompt import chat, fev, text
+from fev4b_vllm.model.spec import Model, Readout
+from fev4b_vllm.prompt import chat, decision, text
 from fev4b_vllm.serving.prior_bias import BLANK_STATES
 from fev4b_vllm.serving.prompt_digest import prompt_digest
 from fev4b_vllm.tools.batch.journal import Journal, read_record
@@ -79,7 +79,7 @@ def test_only_an_edit_that_the_model_reads_changes_the_digest(edit, old, new, ch
 def test_the_code_around_the_template_is_covered(monkeypatch, name):
     before = digests()
     original = getattr(text, name)
-    for module in (chat, fev):
+    for module in (chat, decision):
         monkeypatch.setattr(module, name, lambda value: original(value)[::-1])
     assert set(before).isdisjoint(digests())
 

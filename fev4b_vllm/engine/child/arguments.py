@@ -8,7 +8,7 @@ from fev4b_vllm.engine.child.hardware import Device
 from fev4b_vllm.engine.child.kinds import Kind
 from fev4b_vllm.engine.child.local_client import runs_locally
 from fev4b_vllm.engine.child.memory import Lengths
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.settings import EngineSettings
 
 

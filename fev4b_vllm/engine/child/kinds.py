@@ -21,7 +21,7 @@ from fev4b_vllm.engine.child.hardware import Device
 from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import adapter, files
-from fev4b_vllm.model.description import Model, Readout
+from fev4b_vllm.model.spec import Model, Readout
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings
 from fev4b_vllm.vllm_plugin import ARCHITECTURE, chat_model

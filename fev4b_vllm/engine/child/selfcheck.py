@@ -13,7 +13,7 @@ from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.interface import Drift, Logits
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 
 logger = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from fev4b_vllm.engine.child.warmup import run_largest_step, tokens_per_second, 
 from fev4b_vllm.engine.interface import Drift, EngineInfo, Logits, Parity
 from fev4b_vllm.errors import FastPathFailed, StartupError, TooLossy
 from fev4b_vllm.model import files
-from fev4b_vllm.model.description import Model
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings

@@ -9,9 +9,9 @@ from typing import Any
 
 from fev4b_vllm.errors import FevError
 from fev4b_vllm.model import files
-from fev4b_vllm.model.description import Model
 from fev4b_vllm.model.locate import download
 from fev4b_vllm.model.package import read_manifest
+from fev4b_vllm.model.spec import Model
 from fev4b_vllm.settings import ModelSettings
 from fev4b_vllm.tools.compare import Replay, side_of
 from fev4b_vllm.tools.settings import InputSettings

@@ -7,7 +7,7 @@ from typing import Any
 
 from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import Question
-from fev4b_vllm.model.description import Readout
+from fev4b_vllm.model.spec import Readout
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.text import Draft, PromptBuilder, Vocabulary, instructions_text, load_template, option_texts
 
@@ -15,7 +15,7 @@ _USER_TURN = "<|im_start|>user"
 _MAX_CACHED = 2048  # characters
 
 
-class FevPromptBuilder(PromptBuilder):
+class DecisionPromptBuilder(PromptBuilder):
     def __init__(self, folder: Path, readout: Readout) -> None:
         self._readout = readout
         self.vocabulary = Vocabulary(folder, reserved=[readout.marker])
