@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fev4b_vllm import progress
+from fev4b_vllm.engine import progress
 from fev4b_vllm.engine.environment import engine_environment, private_folder
 from fev4b_vllm.engine.interface import EngineInfo, Logits
 from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, Start, TryingFastPath

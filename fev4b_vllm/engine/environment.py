@@ -4,8 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from fev4b_vllm.orphans import ENGINE_VARIABLE
-from fev4b_vllm.progress import FOLDER_VARIABLE
+from fev4b_vllm.engine.orphans import ENGINE_VARIABLE
+from fev4b_vllm.engine.progress import FOLDER_VARIABLE
 from fev4b_vllm.settings import EngineSettings
 
 PLUGIN = "fev4b_vllm"

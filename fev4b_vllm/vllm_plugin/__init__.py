@@ -4,8 +4,8 @@ import multiprocessing
 import os
 
 from fev4b_vllm.engine.environment import RAY_VARIABLE, find_checkout
+from fev4b_vllm.engine.orphans import ENGINE_VARIABLE, end_group_after
 from fev4b_vllm.logs import log_to_stderr
-from fev4b_vllm.orphans import ENGINE_VARIABLE, end_group_after
 
 ARCHITECTURE = "Fev4BForDecision"
 

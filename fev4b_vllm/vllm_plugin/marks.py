@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from fev4b_vllm.backbone.plain import PlainCore
-from fev4b_vllm.progress import mark_progress
+from fev4b_vllm.engine.progress import mark_progress
 
 
 def mark_each_layer(model: nn.Module, vllm_config: VllmConfig) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fev4b_vllm.engine.child.host import main
 from fev4b_vllm.engine.interface import EngineInfo
-from fev4b_vllm.progress import mark_progress
+from fev4b_vllm.engine.progress import mark_progress
 from fev4b_vllm.serving.watchdog import HEARTBEAT
 from tests.support.fake_device import LAYERS, FakeDevice
 

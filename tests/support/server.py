@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from fev4b_vllm.progress import FOLDER_VARIABLE, last_mark
+from fev4b_vllm.engine.progress import FOLDER_VARIABLE, last_mark
 
 ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, str(ROOT / "server.py")]

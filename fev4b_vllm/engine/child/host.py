@@ -14,10 +14,10 @@ import uvloop
 
 from fev4b_vllm.engine.interface import HostedEngine, Scorer
 from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, TryingFastPath
+from fev4b_vllm.engine.orphans import end_group_after
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import log_failure, log_to_stderr
 from fev4b_vllm.model.description import Model
-from fev4b_vllm.orphans import end_group_after
 from fev4b_vllm.settings import EngineSettings
 
 logger = logging.getLogger("fev4b_vllm.engine")  # not __name__, which is __main__ here
