@@ -19,7 +19,7 @@ from benchmarks.load import print_table
 from benchmarks.rounding import trained_model
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.backbone.int8 import Int8Embeddings, Int8Projection
-from fev4b_vllm.backbone.projection import Factors, WidenedProjection
+from fev4b_vllm.backbone.projection import Factors, UpcastProjection
 from fev4b_vllm.backbone.quantized import RecordingProjection
 from fev4b_vllm.engine.child.drift import drift_between, is_gross
 from fev4b_vllm.engine.child.samples import Samples
@@ -44,7 +44,7 @@ class Joined:
     def __init__(self, layers: Sequence[nn.Linear], head_size: int = 1) -> None:
         self.weight, self.head_size = torch.cat([each.weight.data for each in layers]), head_size
         self.adapters = [Factors(torch.empty(0, self.weight.shape[1]), torch.empty(len(self.weight), 0))]
-        self.projection: nn.Module = WidenedProjection(self.weight, self.adapters)
+        self.projection: nn.Module = UpcastProjection(self.weight, self.adapters)
         self._widths = [each.out_features for each in layers]
         for index, layer in enumerate(layers):
             layer.weight, layer.forward = None, lambda x, index=index: self._part(x, index)

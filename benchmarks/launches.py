@@ -1,7 +1,7 @@
 """What a step asks of a GPU, counted without one: `python -m benchmarks.launches [--quantization int8]`.
 
-The fast core's kernels are built for a card, and its step runs at Fev's full shape on tensors that hold no data. The
-bytes are those of the tensors that each launch is given, so they include what a kernel skips or finds in a cache.
+The fused backend's kernels are built for a card, and its step runs at Fev's full shape on tensors that hold no data.
+The bytes are those of the tensors that each launch is given, so they include what a kernel skips or finds in a cache.
 It fails if a new length makes a function compile again, or a kernel needs more shared memory than the card has.
 """
 
@@ -73,24 +73,24 @@ def main() -> None:
     compiling.show_inductor_a_card(capability, "meta")
     compiling.build_in_place_of_launching(launches.add)
 
-    from fev4b_vllm.backbone import fast
+    from fev4b_vllm.backbone import fused
     from fev4b_vllm.backbone.layout import BUCKETS, TUNING_TOKENS
     from tests.support.backbone import empty_backbone, step
     from tests.support.card.kernels import compile_with
 
-    fast.host_boundaries = lambda positions, padding: [0, len(positions)]  # meta tensors have no values
+    fused.host_cu_seqlens = lambda positions, padding: [0, len(positions)]  # meta tensors have no values
     compile_with(compiling.build_with_inductor)
     backbone = empty_backbone(FULL_WIDTH, 32, overlays=arguments.overlays, int8=bool(arguments.quantization))
     rows = []
     with torch.inference_mode():
         for tokens in (TUNING_TOKENS, BUCKETS[-1]):  # as the server begins
-            backbone(*step([[0] * tokens], device="meta"), fast.FastCore)
+            backbone(*step([[0] * tokens], device="meta"), fused.FusedBackend)
         for tokens in arguments.tokens:
             inputs = step([[0] * tokens], device="meta")
             launches.counts.clear()
             launches.bytes.clear()
             with torch.compiler.set_stance("fail_on_recompile"), launches:
-                backbone(*inputs, fast.FastCore)
+                backbone(*inputs, fused.FusedBackend)
             parts = [part for part in PARTS if launches.counts[part]]
             rows += [[tokens, part, launches.counts[part], launches.bytes[part] / 1e9] for part in parts]
             rows.append([tokens, "total", launches.counts.total(), launches.bytes.total() / 1e9])

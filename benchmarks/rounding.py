@@ -1,7 +1,7 @@
 """How much room the start-up comparison has on trained weights: `python -m benchmarks.rounding [--model HUB_ID]`.
 
 Fev's weights aren't at hand, and random ones hide what trained ones do. So the server's own comparison runs here on
-SmolLM2, whose readout is the LM head's rows for 255 letter codes. Two valid BF16 roundings take the two cores' parts.
+SmolLM2, whose readout is the LM head's rows for 255 letter codes. Two valid BF16 roundings stand for the backends.
 Then one of them gets each fault in turn. It exits with 1 if the valid pair is refused, or a fault is not.
 """
 
@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.load import print_table
 from fev4b_vllm.api.schema import MAX_OPTIONS, Choice
 from fev4b_vllm.backbone.layout import BUCKETS
-from fev4b_vllm.backbone.projection import widened_linear
-from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof, difference
+from fev4b_vllm.backbone.projection import upcast_linear
+from fev4b_vllm.engine.child.parity import BACKENDS_MAY_DIFFER, ParityCheck, difference
 from fev4b_vllm.engine.child.samples import Samples
 from fev4b_vllm.engine.interface import Logits, Parity
 from fev4b_vllm.errors import FastPathFailed
@@ -34,7 +34,7 @@ FAULTS = ["the other mask", "read one token early", "frozen positions", "a layer
 
 def _bf16_product(layer: nn.Linear, x: Tensor) -> Tensor:
     """BF16 in and out, with FP32 sums, as on a GPU. torch's own is slow on a CPU without BF16 instructions."""
-    return widened_linear(x.bfloat16().float(), layer.weight).bfloat16().to(x.dtype)
+    return upcast_linear(x.bfloat16().float(), layer.weight).bfloat16().to(x.dtype)
 
 
 def trained_model(hub_id: str) -> tuple[nn.Module, Tensor, PromptBuilder]:
@@ -47,7 +47,7 @@ def trained_model(hub_id: str) -> tuple[nn.Module, Tensor, PromptBuilder]:
 
 
 class TwoRoundings:
-    """The "plain" one rounds to BF16 after each operation. The "fast" one rounds only around the matrix products."""
+    """ "Reference" rounds to BF16 after each operation. "Fused" rounds only around the matrix products."""
 
     def __init__(self, hub_id: str) -> None:
         self._model, self._readout, builder = trained_model(hub_id)
@@ -56,35 +56,35 @@ class TwoRoundings:
             if isinstance(layer, nn.Linear):
                 layer.forward = functools.partial(_bf16_product, layer)
         self._fault: str | None = None
-        self._fast_logits: dict[tuple[int, ...], Logits] = {}
-        self.pairs: list[tuple[Logits, Logits]] = []  # plain and fast, of each comparison
+        self._fused_logits: dict[tuple[int, ...], Logits] = {}
+        self.pairs: list[tuple[Logits, Logits]] = []  # reference and fused, of each comparison
 
     def compare(self, largest_bucket: int, fault: str | None = None) -> Parity:
-        self._fault, self._fast_logits, self.pairs = fault, {}, []
+        self._fault, self._fused_logits, self.pairs = fault, {}, []
         longest = largest_bucket + 256
         subject, other = (make(longest) for make in (self._samples.subject, self._samples.neighbour))
         buckets = [bucket for bucket in BUCKETS if bucket <= largest_bucket]
-        return asyncio.run(Proof(self, subject, other, buckets, longest).run())
+        return asyncio.run(ParityCheck(self, subject, other, buckets, longest).run())
 
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
         scored, earlier = [], []
         for prompt in prompts:
             reads = [len(earlier) + position for position in prompt.positions]
-            scored.append(self._fast(earlier + prompt.token_ids, reads))
+            scored.append(self._fused(earlier + prompt.token_ids, reads))
             if self._fault == "prompts joined":
                 earlier += prompt.token_ids
         return scored
 
-    async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
-        if fast:
-            return self._fast(prompt.token_ids, prompt.positions)
-        plain = self._logits(prompt.token_ids, prompt.positions, torch.bfloat16)
-        if fast_logits := self._fast_logits.get(tuple(prompt.token_ids)):
-            self.pairs.append((plain, fast_logits))
-        return plain
+    async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
+        if fused:
+            return self._fused(prompt.token_ids, prompt.positions)
+        reference = self._logits(prompt.token_ids, prompt.positions, torch.bfloat16)
+        if fused_logits := self._fused_logits.get(tuple(prompt.token_ids)):
+            self.pairs.append((reference, fused_logits))
+        return reference
 
-    def _fast(self, token_ids: list[int], reads: list[int]) -> Logits:
-        logits = self._fast_logits[tuple(token_ids)] = self._logits(token_ids, reads, torch.float32, self._fault)
+    def _fused(self, token_ids: list[int], reads: list[int]) -> Logits:
+        logits = self._fused_logits[tuple(token_ids)] = self._logits(token_ids, reads, torch.float32, self._fault)
         return logits
 
     @torch.inference_mode()
@@ -117,7 +117,7 @@ def main() -> int:
     rows = []
     for name, measure in {"as the server counts": difference, "with the common shift": uncentred_difference}.items():
         found = [measure(*pair) for pair in roundings.pairs]
-        rows.append([name, len(found), f"{min(found):.1%}", f"{max(found):.1%}", f"{CORES_MAY_DIFFER:.0%}"])
+        rows.append([name, len(found), f"{min(found):.1%}", f"{max(found):.1%}", f"{BACKENDS_MAY_DIFFER:.0%}"])
     print_table(["two valid roundings", "comparisons", "least", "largest", "limit"], rows)
 
     findings = {}

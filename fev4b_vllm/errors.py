@@ -15,7 +15,7 @@ class StartupError(FevError):
 
 
 class FastPathFailed(StartupError):
-    """The GPU's fast kernels crashed or gave wrong answers. The plain core may still work."""
+    """The GPU's fused kernels crashed or gave wrong answers. The reference backend may still work."""
 
 
 class TooLossy(StartupError):

@@ -123,13 +123,13 @@ class EngineSettings(Settings):
         "auto", description="of the arithmetic; auto is bfloat16, but float32 on a CPU without BF16 instructions"
     )
     enforce_eager: bool | None = Field(
-        None, description="no compilation, CUDA graphs or Fev's fast kernels (default: on CPU only)"
+        None, description="no compilation, CUDA graphs or Fev's fused kernels (default: on CPU only)"
     )
     execution: Literal["reference", "compiled"] | None = Field(
         None, description="the reference server's flag: reference is --enforce-eager, and compiled is our default"
     )
     fast_path_timeout: float = Field(
-        600, gt=0, description="seconds that a start on the fast core may make no progress, before it falls back"
+        600, gt=0, description="seconds that a start on the fused backend may make no progress, before it falls back"
     )
     quantization: Literal["int8", "fp8"] | None = Field(
         None, description="int8 for Fev and its checkpoints, fp8 for chat models; lossy: changes probabilities"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.settings import ModelSettings
@@ -219,4 +219,4 @@ def test_a_variant_that_the_backbone_does_not_compute(package_copy, change):
 
 def test_the_real_config_gives_the_shape_that_the_tests_use(shared):
     real = json.loads((shared / "fev-4b/checkpoint/config.json").read_text())["text_config"]
-    assert Shape.of(real) == Shape.of(builder.text_config(builder.FULL_WIDTH, 32))
+    assert BackboneConfig.of(real) == BackboneConfig.of(builder.text_config(builder.FULL_WIDTH, 32))

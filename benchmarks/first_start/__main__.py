@@ -1,8 +1,8 @@
 """Whether Fev starts on a GPU of a given size, without a GPU: `python -m benchmarks.first_start --card-gib 15`.
 
 It runs the server's engine on vLLM's official wheel (the `cuda` extra), at Fev's full shape, on tensors that hold no
-data. It prints the memory and the operations of each phase, and exits with 1 if the start fails. The plain core, which
-serves after a fallback, is `--enforce-eager`.
+data. It prints the memory and the operations of each phase, and exits with 1 if the start fails. The reference backend,
+which serves after a fallback, is `--enforce-eager`.
 """
 
 import argparse

@@ -130,8 +130,8 @@ def hollow_engine(model: Model, settings: EngineSettings) -> HostedEngine:
             await super().score_in_one_step(prompts, replica)
             return list(map(self._made_up, prompts))
 
-        async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
-            await super().score_directly(prompt, fast)
+        async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
+            await super().score_directly(prompt, fused)
             return self._made_up(prompt)
 
         async def scale_adapters(self, adapters: list[int], factor: float) -> None:

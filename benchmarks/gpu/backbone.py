@@ -13,10 +13,10 @@ from benchmarks.gpu.graphed import GraphedBackbone
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.stage import GIB, Probabilities, Round, Times, has_parity, print_memory_in_use, random_prompt, timed
 from benchmarks.load import print_table
-from fev4b_vllm.backbone.fast import FastCore
+from fev4b_vllm.backbone.fused import FusedBackend
 from fev4b_vllm.backbone.layout import BUCKETS, TUNING_TOKENS
 from fev4b_vllm.backbone.model import Backbone
-from fev4b_vllm.engine.child.proof import Proof
+from fev4b_vllm.engine.child.parity import ParityCheck
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.prompt import Prompt
 from tests.support.backbone import load_backbone
@@ -32,7 +32,7 @@ def measure_backbone(this: Round, profile: bool = False) -> tuple[bool, Times]:
     engine = GraphedBackbone(backbone, readout, BUCKETS, sizes.step_tokens)
     print(f"Compiled and captured {len(BUCKETS)} graphs in {time.perf_counter() - started:.0f} s\n")
     is_right = has_parity(_answers(engine, _in_turn(this.prompts, overlays), sizes.step_tokens), this.expected)
-    is_proven = _proof(engine, sizes, overlays)
+    backends_agree = _parity_check(engine, sizes, overlays)
 
     rows, times = [], {}
     for tokens, count in sizes.loads:
@@ -45,15 +45,15 @@ def measure_backbone(this: Round, profile: bool = False) -> tuple[bool, Times]:
     print_memory_in_use()
     for tokens in (sizes.lengths[0], sizes.lengths[-1]) if profile else ():
         _profile(engine, tokens)
-    return is_right and is_proven, times
+    return is_right and backends_agree, times
 
 
 @torch.inference_mode()
 def _tune_and_profile(backbone: Backbone, sizes: Sizes) -> None:
     """The server's first prompt, and then the inputs of vLLM's profiling step: every token is at position 0."""
-    backbone.run_alone([0] * min(TUNING_TOKENS, sizes.step_tokens), FastCore)
+    backbone.run_alone([0] * min(TUNING_TOKENS, sizes.step_tokens), FusedBackend)
     zeros = backbone.step_of([[0]] * sizes.step_tokens)
-    seconds, peak = timed(lambda: backbone(*zeros, FastCore)[0, 0].item(), seconds=0)
+    seconds, peak = timed(lambda: backbone(*zeros, FusedBackend)[0, 0].item(), seconds=0)
     print(f"vLLM's profiling step of {sizes.step_tokens} tokens takes {seconds:.2f} s and {peak / GIB:.1f} GiB")
 
 
@@ -77,16 +77,16 @@ def _answers(engine: GraphedBackbone, prompts: list[Prompt], step_tokens: int) -
     }
 
 
-def _proof(engine: GraphedBackbone, sizes: Sizes, last_adapter: int) -> bool:
+def _parity_check(engine: GraphedBackbone, sizes: Sizes, last_adapter: int) -> bool:
     subject, other = (random_prompt(sizes.step_tokens, seed, options=255) for seed in (0, 1))
     subject = replace(subject, adapter=last_adapter)
     try:
-        found = asyncio.run(Proof(engine, subject, other, BUCKETS, sizes.step_tokens).run())
+        found = asyncio.run(ParityCheck(engine, subject, other, BUCKETS, sizes.step_tokens).run())
     except FastPathFailed as failure:
-        print(f"The server would fall back to the plain core: {failure}\n")
+        print(f"The server would fall back to the reference backend: {failure}\n")
         return False
     print(
-        f"The start-up proof passes: the cores differ by {found.difference:.1%} (limit {found.limit:.0%}), "
+        f"The start-up parity check passes: the backends differ by {found.difference:.1%} (limit {found.limit:.0%}), "
         f"and identical runs by {found.noise:.3%}\n"
     )
     return True

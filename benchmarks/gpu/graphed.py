@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fev4b_vllm.backbone.fast import FastCore
+from fev4b_vllm.backbone.fused import FusedBackend
 from fev4b_vllm.backbone.model import Backbone
-from fev4b_vllm.backbone.plain import PlainCore
+from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.engine.interface import Logits
 from fev4b_vllm.prompt import Prompt
@@ -52,15 +52,15 @@ class GraphedBackbone:
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
         return self.score(prompts)
 
-    async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
+    async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
         with torch.inference_mode():
             tagged_ids = tagged(prompt.token_ids, prompt.adapter, prompt.positions)
-            hidden = self.backbone.run_alone(tagged_ids, FastCore if fast else PlainCore)
+            hidden = self.backbone.run_alone(tagged_ids, FusedBackend if fused else ReferenceBackend)
             logits: Logits = (hidden[prompt.positions].float() @ self._readout.T).tolist()
         return logits
 
     def _forward(self, tokens: int) -> Tensor:
-        return self.backbone(self._ids[:tokens], self._positions[:tokens], self._padding[:tokens], FastCore)
+        return self.backbone(self._ids[:tokens], self._positions[:tokens], self._padding[:tokens], FusedBackend)
 
 
 def _options(logits: list[float], rows: list[int]) -> list[float]:

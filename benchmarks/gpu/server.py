@@ -22,7 +22,7 @@ def measure_server(
     flags += ["--quantization=int8"] * int8
     with Server(command, "--model-dir", this.package, *flags, *PATIENT, env=env, wait="Listening at") as server:
         _show_the_start(server)
-        is_fast = server.metric("fev_fast_path_failed") == 0
+        is_fused = server.metric("fev_fast_path_failed") == 0
         requests = [each | {"model": name} for each, name in zip(this.sizes.requests, itertools.cycle(models))]
         responses = {"alone": list(map(server.decide, requests)), "concurrent": server.decide_at_once(requests)}
         is_right = has_parity({way: map(probabilities, each) for way, each in responses.items()}, this.expected, int8)
@@ -37,14 +37,15 @@ def measure_server(
             run, tokens = asyncio.run(_load(server.port, messages, clients, this.sizes.seconds)), count_tokens(request)
             rows.append([tokens, clients, len(run.latencies), run.p50_ms, run.p99_ms, run.rate, run.rate * tokens])
             times[wanted, clients] = clients / run.rate
-        print(f"The server over HTTP, on the {'fast core' if is_fast else 'PLAIN CORE, since the fast one failed'}:\n")
+        backend = "fused backend" if is_fused else "REFERENCE BACKEND, since the fused one failed"
+        print(f"The server over HTTP, on the {backend}:\n")
         print_table(["tokens", "clients", "requests", "p50 ms", "p99 ms", "requests/s", "tokens/s"], rows)
         print_memory_in_use()
-    return is_fast and is_right, times
+    return is_fused and is_right, times
 
 
 def _show_the_start(server: Server) -> None:
-    """Its log has the time of each phase, the margin of the start-up proof, and the cause of any failure."""
+    """Its log has the time of each phase, the margin of the start-up parity check, and the cause of any failure."""
     shown = ""
     while "Ready at" not in shown:
         has_ended, log = server.process.poll() is not None, server.log

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu, softplus
 
-from fev4b_vllm.backbone.core import Core
+from fev4b_vllm.backbone.backend import Backend
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.projection import frozen
-from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.weights import Heads, Weights
 
 Tensors = tuple[Tensor, ...]
 
 
-class Stream(NamedTuple):
+class Activations(NamedTuple):
     """What passes from block to block. Each block adds the last one's update, in the same kernel as its own norm."""
 
     residual: Tensor
-    update: Tensor
+    hidden_states: Tensor
     adapters: Tensor | None  # of each token. None stands for the only adapter.
 
 
@@ -32,9 +32,9 @@ class RMSNorm(nn.Module):
         x = x.float()
         return (x * torch.rsqrt(_sum_of_squares(x) / x.shape[-1] + self.eps)).mul_(self.scale)
 
-    def add_and_normalise(self, residual: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual with `update` added, and that normalised, in FP32."""
-        residual = residual + update
+    def add_and_normalise(self, residual: Tensor, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual with `hidden_states` added, and that normalised, in FP32."""
+        residual = residual + hidden_states
         return residual, self(residual)
 
 
@@ -43,20 +43,20 @@ def zero_centred_norm(weights: Weights, name: str, size: int, eps: float) -> RMS
 
 
 class MLP(nn.Module):
-    def __init__(self, shape: Shape, weights: Weights, norm: RMSNorm) -> None:
+    def __init__(self, config: BackboneConfig, weights: Weights, norm: RMSNorm) -> None:
         super().__init__()
-        units = Heads(shape.mlp)
+        units = Heads(config.intermediate_size)
         self.norm = norm
-        self.gate_and_up = weights.fan_out(shape.hidden, gate_proj=[units], up_proj=[units])
-        self.down = weights.fan_in("down_proj", units, shape.hidden)
+        self.gate_up_proj = weights.column_parallel(config.hidden_size, gate_proj=[units], up_proj=[units])
+        self.down_proj = weights.row_parallel("down_proj", units, config.hidden_size)
 
-    def forward(self, stream: Stream, core: Core) -> Stream:
-        return Stream(*core.tokenwise(self.whole, *stream), stream.adapters)
+    def forward(self, activations: Activations, backend: Backend) -> Activations:
+        return Activations(*backend.tokenwise(self.whole, *activations), activations.adapters)
 
-    def whole(self, residual: Tensor, update: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
-        residual, x = self.norm.add_and_normalise(residual, update)
-        gate, up = self.gate_and_up(x, adapters).chunk(2, dim=1)
-        return residual, self.down(silu(gate).mul_(up), adapters)
+    def whole(self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
+        residual, x = self.norm.add_and_normalise(residual, hidden_states)
+        gate, up = self.gate_up_proj(x, adapters).chunk(2, dim=1)
+        return residual, self.down_proj(silu(gate).mul_(up), adapters)
 
 
 class GatedAttention(nn.Module):
@@ -65,48 +65,54 @@ class GatedAttention(nn.Module):
     Nothing attends to the last layer's results. So that layer makes queries, and goes on, for the read tokens only.
     """
 
-    def __init__(self, shape: Shape, weights: Weights, norm: RMSNorm, is_last: bool) -> None:
+    def __init__(self, config: BackboneConfig, weights: Weights, norm: RMSNorm, is_last: bool) -> None:
         super().__init__()
-        size = self.head_size = shape.head_size
-        gated_queries, keys = Heads(shape.query_heads, 2 * size), Heads(shape.kv_heads, size)
+        size = self.head_size = config.head_dim
+        gated_queries, keys = Heads(config.num_attention_heads, 2 * size), Heads(config.num_key_value_heads, size)
         self.norm, self.is_last = norm, is_last
         self.widths = [weights.local_width(gated_queries), 2 * weights.local_width(keys)]
         if is_last:
-            self.query_input = weights.fan_out(shape.hidden, q_proj=[gated_queries])
-            self.key_value_input = weights.fan_out(shape.hidden, k_proj=[keys], v_proj=[keys])
+            self.q_proj = weights.column_parallel(config.hidden_size, q_proj=[gated_queries])
+            self.kv_proj = weights.column_parallel(config.hidden_size, k_proj=[keys], v_proj=[keys])
         else:
-            self.inputs = weights.fan_out(shape.hidden, q_proj=[gated_queries], k_proj=[keys], v_proj=[keys])
-        self.query_norm = zero_centred_norm(weights, "q_norm", size, shape.norm_eps)
-        self.key_norm = zero_centred_norm(weights, "k_norm", size, shape.norm_eps)
-        self.output = weights.fan_in("o_proj", Heads(shape.query_heads, size), shape.hidden)
+            self.qkv_proj = weights.column_parallel(
+                config.hidden_size, q_proj=[gated_queries], k_proj=[keys], v_proj=[keys]
+            )
+        self.query_norm = zero_centred_norm(weights, "q_norm", size, config.rms_norm_eps)
+        self.key_norm = zero_centred_norm(weights, "k_norm", size, config.rms_norm_eps)
+        self.output = weights.row_parallel("o_proj", Heads(config.num_attention_heads, size), config.hidden_size)
         # For text, the three axes of Qwen3.5's M-RoPE hold the same position, which makes it plain RoPE.
-        exponents = torch.arange(0, shape.rotary_size, 2, dtype=torch.float32, device="cpu") / shape.rotary_size
-        self.frequencies = frozen((1 / shape.rotary_base**exponents).to(weights.device))
+        exponents = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32, device="cpu") / config.rotary_dim
+        self.frequencies = frozen((1 / config.rope_theta**exponents).to(weights.device))
 
-    def forward(self, stream: Stream, core: Core) -> Stream:
-        adapters = stream.adapters
+    def forward(self, activations: Activations, backend: Backend) -> Activations:
+        adapters = activations.adapters
         if self.is_last:
-            key, value = core.tokenwise(self.keys_alone, *stream, core.positions)
-            *at_reads, positions = core.at_reads(*stream, core.positions)
-            residual, query, gate = core.tokenwise(self.queries_alone, *at_reads, positions)
+            key, value = backend.tokenwise(self.keys_alone, *activations, backend.positions)
+            *at_reads, positions = backend.at_reads(*activations, backend.positions)
+            residual, query, gate = backend.tokenwise(self.queries_alone, *at_reads, positions)
             adapters = at_reads[-1]
         else:
-            residual, query, gate, key, value = core.tokenwise(self.before, *stream, core.positions)
-        attended = core.attention(query, key, value, at_reads=self.is_last)
-        return Stream(residual, core.tokenwise(self.after, attended, gate, adapters), adapters)
+            residual, query, gate, key, value = backend.tokenwise(self.before, *activations, backend.positions)
+        attended = backend.attention(query, key, value, at_reads=self.is_last)
+        return Activations(residual, backend.tokenwise(self.after, attended, gate, adapters), adapters)
 
-    def before(self, residual: Tensor, update: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
-        residual, x = self.norm.add_and_normalise(residual, update)
-        gated_query, key_value = self.inputs(x, adapters).split(self.widths, dim=1)
+    def before(self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
+        residual, x = self.norm.add_and_normalise(residual, hidden_states)
+        gated_query, key_value = self.qkv_proj(x, adapters).split(self.widths, dim=1)
         return residual, *self._query_and_gate(gated_query, positions), *self._key_and_value(key_value, positions)
 
-    def keys_alone(self, residual: Tensor, update: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
-        _, x = self.norm.add_and_normalise(residual, update)
-        return self._key_and_value(self.key_value_input(x, adapters), positions)
+    def keys_alone(
+        self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None, positions: Tensor
+    ) -> Tensors:
+        _, x = self.norm.add_and_normalise(residual, hidden_states)
+        return self._key_and_value(self.kv_proj(x, adapters), positions)
 
-    def queries_alone(self, residual: Tensor, update: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
-        residual, x = self.norm.add_and_normalise(residual, update)
-        return residual, *self._query_and_gate(self.query_input(x, adapters), positions)
+    def queries_alone(
+        self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None, positions: Tensor
+    ) -> Tensors:
+        residual, x = self.norm.add_and_normalise(residual, hidden_states)
+        return residual, *self._query_and_gate(self.q_proj(x, adapters), positions)
 
     def after(self, attended: Tensor, gate: Tensor, adapters: Tensor | None) -> Tensor:
         return self.output((attended * gate.sigmoid()).flatten(1), adapters)
@@ -147,44 +153,48 @@ class CausalConvolution(nn.Module):
 class GatedDeltaNet(nn.Module):
     """A short causal convolution, the gated delta rule, and a gated norm."""
 
-    def __init__(self, shape: Shape, weights: Weights, norm: RMSNorm) -> None:
+    def __init__(self, config: BackboneConfig, weights: Weights, norm: RMSNorm) -> None:
         super().__init__()
         self.norm = norm
-        keys = Heads(shape.delta_key_heads, shape.delta_key_size)
-        values = Heads(shape.delta_value_heads, shape.delta_value_size)
-        scalars = Heads(shape.delta_value_heads)
-        self.key_size, self.value_size, self.looks_back = keys.size, values.size, shape.conv_taps - 1
+        keys = Heads(config.linear_num_key_heads, config.linear_key_head_dim)
+        values = Heads(config.linear_num_value_heads, config.linear_value_head_dim)
+        scalars = Heads(config.linear_num_value_heads)
+        self.key_size, self.value_size, self.looks_back = keys.size, values.size, config.linear_conv_kernel_dim - 1
         self.widths = [2 * weights.local_width(keys), *map(weights.local_width, (values, values, scalars, scalars))]
-        self.inputs = weights.fan_out(
-            shape.hidden,
+        self.in_proj = weights.column_parallel(
+            config.hidden_size,
             in_proj_qkv=[keys, keys, values],
             in_proj_z=[values],
             in_proj_b=[scalars],
             in_proj_a=[scalars],
         )
-        kernels = weights.rows("conv1d.weight", [keys, keys, values], 1, shape.conv_taps).split(self.widths[:2])
+        kernels = weights.rows("conv1d.weight", [keys, keys, values], 1, config.linear_conv_kernel_dim).split(
+            self.widths[:2]
+        )
         self.query_key_conv, self.value_conv = map(CausalConvolution, kernels)
         self.decay_rate = frozen(weights.rows("A_log", [scalars]).exp())
         self.step_bias = frozen(weights.rows("dt_bias", [scalars]))
-        self.output_norm = RMSNorm(weights.whole("norm.weight", values.size), shape.norm_eps)
-        self.output = weights.fan_in("out_proj", values, shape.hidden)
+        self.output_norm = RMSNorm(weights.whole("norm.weight", values.size), config.rms_norm_eps)
+        self.output = weights.row_parallel("out_proj", values, config.hidden_size)
 
-    def forward(self, stream: Stream, core: Core) -> Stream:
-        back = max(self.looks_back, core.gates_look_back)
-        residual, gate, *inputs = core.tokenwise(self.before, *stream, core.positions, core.gates, looks_back=back)
-        update = core.tokenwise(self.after, core.delta_rule(*inputs), gate, stream.adapters)
-        return Stream(residual, update, stream.adapters)
+    def forward(self, activations: Activations, backend: Backend) -> Activations:
+        back = max(self.looks_back, backend.gates_look_back)
+        residual, gate, *inputs = backend.tokenwise(
+            self.before, *activations, backend.positions, backend.gates, looks_back=back
+        )
+        hidden_states = backend.tokenwise(self.after, backend.delta_rule(*inputs), gate, activations.adapters)
+        return Activations(residual, hidden_states, activations.adapters)
 
     def before(
         self,
         residual: Tensor,
-        update: Tensor,
+        hidden_states: Tensor,
         adapters: Tensor | None,
         positions: Tensor,
         gates: Callable[..., Tensors],
     ) -> Tensors:
-        residual, x = self.norm.add_and_normalise(residual, update)
-        query_key, value, gate, beta, step = self.inputs(x, adapters).split(self.widths, dim=1)
+        residual, x = self.norm.add_and_normalise(residual, hidden_states)
+        query_key, value, gate, beta, step = self.in_proj(x, adapters).split(self.widths, dim=1)
         query_key = _unit(_in_heads(self.query_key_conv(query_key, positions), self.key_size)).to(gate.dtype)
         query, key = query_key.unflatten(1, (2, -1)).transpose(0, 1).contiguous()
         value = _in_heads(self.value_conv(value, positions), self.value_size).to(gate.dtype)

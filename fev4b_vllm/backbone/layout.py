@@ -1,4 +1,4 @@
-"""Where the prompts of a step begin and end. With boundaries b, sequence i is the tokens from b[i] up to b[i + 1]."""
+"""Where the prompts of a step begin and end. With cu_seqlens c, sequence i is the tokens from c[i] up to c[i + 1]."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def most_prompts(tokens: int) -> int:
 
 
 def most_reads(tokens: int) -> int:
-    """How many read positions a step of the fast core has room for."""
+    """How many read positions a step of the fused backend has room for."""
     return max(tokens // SHORTEST_QUESTION, BUCKETS[0])
 
 
@@ -33,7 +33,7 @@ def sequence_starts(positions: Tensor, padding: Tensor) -> Tensor:
     return torch.where(padding, ~follows_padding, positions == 0)
 
 
-def device_boundaries(positions: Tensor, padding: Tensor) -> Tensor:
+def device_cu_seqlens(positions: Tensor, padding: Tensor) -> Tensor:
     """In a shape that depends on the token count alone: unused slots are empty sequences at the end."""
     slots = most_prompts(len(positions)) + 1
     # A dummy step of vLLM's can have every token at position 0, and each sequence costs memory and launches. So the
@@ -42,15 +42,15 @@ def device_boundaries(positions: Tensor, padding: Tensor) -> Tensor:
     return torch.searchsorted(sequence, torch.arange(slots + 1, device=sequence.device), out_int32=True)
 
 
-def host_boundaries(positions: Tensor, padding: Tensor) -> list[int]:
+def host_cu_seqlens(positions: Tensor, padding: Tensor) -> list[int]:
     """The same sequences, without the empty ones. This waits for the device."""
-    return sorted(set(device_boundaries(positions, padding).tolist()))
+    return sorted(set(device_cu_seqlens(positions, padding).tolist()))
 
 
-def read_layout(tagged_ids: Tensor, padding: Tensor, boundaries: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+def read_layout(tagged_ids: Tensor, padding: Tensor, cu_seqlens: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
     """The read tokens fill `slots` in order. Gives each slot's token, each token's slot, and the sequences' slots."""
     reads = is_read(tagged_ids) & ~padding
     so_far = reads.cumsum(0)
     tokens = torch.searchsorted(so_far, torch.arange(1, slots + 1, device=reads.device))
-    before_boundary = torch.where(boundaries > 0, so_far[(boundaries - 1).clamp(min=0)], 0)
+    before_boundary = torch.where(cu_seqlens > 0, so_far[(cu_seqlens - 1).clamp(min=0)], 0)
     return tokens.clamp(max=len(reads) - 1), so_far * reads - 1, before_boundary.clamp(max=slots).int()

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
-from fev4b_vllm.backbone.core import Core
-from fev4b_vllm.backbone.layers import MLP, GatedAttention, GatedDeltaNet, Stream, zero_centred_norm
+from fev4b_vllm.backbone.backend import Backend
+from fev4b_vllm.backbone.config import BackboneConfig
+from fev4b_vllm.backbone.layers import MLP, Activations, GatedAttention, GatedDeltaNet, zero_centred_norm
 from fev4b_vllm.backbone.projection import Projection, frozen
-from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.tags import adapters_of, ids_of
 from fev4b_vllm.backbone.weights import Weights
 
@@ -19,22 +19,22 @@ AllReduce = Callable[[Tensor], Tensor]
 
 
 class Layer(nn.Module):
-    def __init__(self, index: int, shape: Shape, weights: Weights) -> None:
+    def __init__(self, index: int, config: BackboneConfig, weights: Weights) -> None:
         super().__init__()
-        mixer_norm = zero_centred_norm(weights, "input_layernorm", shape.hidden, shape.norm_eps)
-        mlp_norm = zero_centred_norm(weights, "post_attention_layernorm", shape.hidden, shape.norm_eps)
+        mixer_norm = zero_centred_norm(weights, "input_layernorm", config.hidden_size, config.rms_norm_eps)
+        mlp_norm = zero_centred_norm(weights, "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
         self.mixer = (
-            GatedAttention(shape, weights.under("self_attn"), mixer_norm, index == len(shape.layer_types) - 1)
-            if shape.layer_types[index] == "full_attention"
-            else GatedDeltaNet(shape, weights.under("linear_attn"), mixer_norm)
+            GatedAttention(config, weights.under("self_attn"), mixer_norm, index == len(config.layer_types) - 1)
+            if config.layer_types[index] == "full_attention"
+            else GatedDeltaNet(config, weights.under("linear_attn"), mixer_norm)
         )
-        self.mlp = MLP(shape, weights.under("mlp"), mlp_norm)
+        self.mlp = MLP(config, weights.under("mlp"), mlp_norm)
 
-    def forward(self, stream: Stream, core: Core, all_reduce: AllReduce) -> Stream:
+    def forward(self, activations: Activations, backend: Backend, all_reduce: AllReduce) -> Activations:
         for block in (self.mixer, self.mlp):
-            stream = block(stream, core)
-            stream = stream._replace(update=all_reduce(stream.update))
-        return stream
+            activations = block(activations, backend)
+            activations = activations._replace(hidden_states=all_reduce(activations.hidden_states))
+        return activations
 
 
 class Embeddings(nn.Module):
@@ -49,59 +49,68 @@ class Embeddings(nn.Module):
 class Backbone(nn.Module):
     """Under tensor parallelism, each rank holds a share of every layer, and `all_reduce` sums over the ranks."""
 
-    slab = math.inf
+    token_chunk = math.inf
 
-    def __init__(self, shape: Shape, weights: Weights, all_reduce: AllReduce = lambda share: share) -> None:
+    def __init__(self, config: BackboneConfig, weights: Weights, all_reduce: AllReduce = lambda share: share) -> None:
         super().__init__()
         self.dtype, self.device = weights.dtype, weights.device
         self.all_reduce = all_reduce
         self.has_several_adapters = len(weights.adapters) > 1
-        self.ends_at_reads = shape.layer_types[-1] == "full_attention"
+        self.ends_at_reads = config.layer_types[-1] == "full_attention"
         self.embeddings: nn.Module = Embeddings(
-            weights.whole("embed_tokens.weight", shape.vocabulary, shape.hidden, dtype=torch.bfloat16)
+            weights.whole("embed_tokens.weight", config.vocab_size, config.hidden_size, dtype=torch.bfloat16)
         )
-        self.norm = zero_centred_norm(weights, "norm", shape.hidden, shape.norm_eps)
+        self.norm = zero_centred_norm(weights, "norm", config.hidden_size, config.rms_norm_eps)
         self.layers = nn.ModuleList()
-        self.load(Layer(index, shape, weights.under(f"layers.{index}")) for index in range(len(shape.layer_types)))
+        self.load(Layer(index, config, weights.under(f"layers.{index}")) for index in range(len(config.layer_types)))
         weights.require_all_taken()
 
     def load(self, layers: Iterator[Layer]) -> None:
         """Each layer's tensors come to the device only as it is taken."""
         self.layers.extend(layers)
 
-    def forward(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, core_type: type[Core]) -> Tensor:
+    def forward(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, backend_type: type[Backend]) -> Tensor:
         """The final hidden state of each token that is tagged as read, and NaN for every other.
 
         Prompts lie end to end, each with positions from 0, and then padding.
         """
-        return self.run(self.layers, tagged_ids, positions, padding, core_type)
+        return self.run(self.layers, tagged_ids, positions, padding, backend_type)
 
     def run(
-        self, layers: Iterable[Layer], tagged_ids: Tensor, positions: Tensor, padding: Tensor, core_type: type[Core]
+        self,
+        layers: Iterable[Layer],
+        tagged_ids: Tensor,
+        positions: Tensor,
+        padding: Tensor,
+        backend_type: type[Backend],
     ) -> Tensor:
-        core = core_type(tagged_ids, positions, padding, self.slab)
-        stream = Stream(*core.call(self.embed, tagged_ids))
+        backend = backend_type(tagged_ids, positions, padding, self.token_chunk)
+        activations = Activations(*backend.call(self.embed, tagged_ids))
         for layer in layers:
-            stream = layer(stream, core, self.all_reduce)
-        residual, update, _ = stream if self.ends_at_reads else core.at_reads(*stream)
-        return core.call(self.finish, residual, update, core.read_slots)
+            activations = layer(activations, backend, self.all_reduce)
+        residual, hidden_states, _ = activations if self.ends_at_reads else backend.at_reads(*activations)
+        return backend.call(self.finish, residual, hidden_states, backend.read_slots)
 
     def embed(self, tagged_ids: Tensor) -> tuple[Any, ...]:
-        update = self.embeddings(ids_of(tagged_ids)).to(self.dtype)
-        return torch.zeros_like(update), update, adapters_of(tagged_ids) if self.has_several_adapters else None
+        hidden_states = self.embeddings(ids_of(tagged_ids)).to(self.dtype)
+        return (
+            torch.zeros_like(hidden_states),
+            hidden_states,
+            adapters_of(tagged_ids) if self.has_several_adapters else None,
+        )
 
-    def finish(self, residual: Tensor, update: Tensor, slots: Tensor) -> Tensor:
+    def finish(self, residual: Tensor, hidden_states: Tensor, slots: Tensor) -> Tensor:
         """Puts each read back in its token's row. One that found no slot gets NaN too, and not another's state."""
-        _, hidden = self.norm.add_and_normalise(residual, update)
+        _, hidden = self.norm.add_and_normalise(residual, hidden_states)
         has_slot = (slots >= 0) & (slots < len(hidden))
         return torch.where(has_slot[:, None], hidden.to(self.dtype)[slots * has_slot], math.nan)
 
-    def run_alone(self, tagged_ids: list[int], core_type: type[Core]) -> Tensor:
+    def run_alone(self, tagged_ids: list[int], backend_type: type[Backend]) -> Tensor:
         """One prompt, with no neighbour and no padding."""
-        return self.forward(*self.step_of([tagged_ids]), core_type)
+        return self.forward(*self.step_of([tagged_ids]), backend_type)
 
     def step_of(self, prompts: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
-        # As vLLM's are: ordinary tensors, with int32 ids. Any other would make the fast core compile again.
+        # As vLLM's are: ordinary tensors, with int32 ids. Any other would make the fused backend compile again.
         with torch.inference_mode(False):
             ids = torch.tensor([token for each in prompts for token in each], dtype=torch.int32, device=self.device)
             positions = torch.cat([torch.arange(len(each), device=self.device) for each in prompts])

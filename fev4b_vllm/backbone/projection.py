@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 _ALIGNMENT = 64  # columns. A GPU's matrix product works in tiles of this many, and wants rows that start on one.
-_WIDENED_ELEMENTS = 1 << 22  # 16 MiB, which stays in a CPU's cache between the copy and the product
+_UPCAST_ELEMENTS = 1 << 22  # 16 MiB, which stays in a CPU's cache between the copy and the product
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -43,7 +43,7 @@ class Projection(nn.Module):
         self.lora_a.data.mul_(torch.where(is_chosen, factor, 1.0)[:, None])
 
 
-class FoldedProjection(Projection):
+class ConcatLoraProjection(Projection):
     """Wx + B(Ax) as [W B][x; Ax]: the update joins the base product's FP32 sum, and the output is written once."""
 
     def __init__(self, weight: Tensor, adapters: Sequence[Factors]) -> None:
@@ -51,9 +51,9 @@ class FoldedProjection(Projection):
         lora_b = torch.cat([each.b for each in adapters], dim=1)
         spare = 0 if packed else -lora_b.shape[1] % _ALIGNMENT
         super().__init__(adapters, weight.dtype, spare)
-        folded = torch.cat([weight, pad(lora_b, (0, spare)).to(weight.dtype)], dim=1)
+        concatenated = torch.cat([weight, pad(lora_b, (0, spare)).to(weight.dtype)], dim=1)
         # oneDNN would otherwise rearrange the matrix at each call.
-        self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(folded, None) if packed else folded)
+        self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(concatenated, None) if packed else concatenated)
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         x = self._with_reduced(x, adapters) if len(self.lora_a) else x.to(self.lora_a.dtype)
@@ -67,7 +67,7 @@ class FoldedProjection(Projection):
         return wide
 
 
-class WidenedProjection(Projection):
+class UpcastProjection(Projection):
     """The same in FP32 arithmetic, with the base weights left in BF16."""
 
     def __init__(self, weight: Tensor, adapters: Sequence[Factors]) -> None:
@@ -75,7 +75,7 @@ class WidenedProjection(Projection):
         self.weight, self.lora_b = frozen(weight), frozen(torch.cat([each.b for each in adapters], dim=1))
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        output = widened_linear(x, self.weight)
+        output = upcast_linear(x, self.weight)
         return output.addmm_(self.reduce(x, adapters), self.lora_b.T) if len(self.lora_a) else output
 
 
@@ -88,14 +88,14 @@ def _fill_reduced(wide: Tensor, lora_a: Tensor, is_foreign: Tensor | None) -> No
         reduced.masked_fill_(is_foreign, 0)
 
 
-def widened_linear(x: Tensor, weight: Tensor) -> Tensor:
+def upcast_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`linear(x, weight.float())`, without ever holding all of `weight` in FP32."""
     outputs, inputs = weight.shape
     tokens = x.reshape(-1, inputs)
     output = x.new_empty(len(tokens), outputs)
     # torch's own product is MKL's. It is a tenth faster than oneDNN's with AVX2, but uses no AVX-512 on AMD's CPUs.
     by_onednn = x.is_cpu and torch.backends.cpu.get_cpu_capability() != "AVX2"
-    rows = _WIDENED_ELEMENTS // inputs // _ALIGNMENT * _ALIGNMENT
+    rows = _UPCAST_ELEMENTS // inputs // _ALIGNMENT * _ALIGNMENT
     for narrow, columns in zip(weight.split(rows), output.split(rows, dim=-1), strict=True):
         wide = _scratch(x.device)[: narrow.numel()].view(narrow.shape).copy_(narrow)
         if by_onednn:
@@ -117,4 +117,4 @@ def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 def _scratch(device: torch.device) -> Tensor:
     """Reused, because fresh memory costs a page fault for every 4 KiB."""
     with torch.inference_mode(False):  # vLLM calls from inside that mode and outside it
-        return torch.empty(_WIDENED_ELEMENTS, dtype=torch.float32, device=device)
+        return torch.empty(_UPCAST_ELEMENTS, dtype=torch.float32, device=device)

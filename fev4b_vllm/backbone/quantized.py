@@ -6,18 +6,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.int8 import Int8Embeddings, Int8Projection
 from fev4b_vllm.backbone.model import AllReduce, Backbone, Layer
-from fev4b_vllm.backbone.plain import PlainCore
-from fev4b_vllm.backbone.projection import Factors, WidenedProjection
-from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.projection import Factors, UpcastProjection
+from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import is_read, tagged
 from fev4b_vllm.backbone.weights import Weights
 
-INT8_SLAB = 2048  # tokens at a time, since the products' sums take twice the memory of BF16
+INT8_TOKEN_CHUNK = 2048  # tokens at a time, since the products' sums take twice the memory of BF16
 
 
-class RecordingProjection(WidenedProjection):
+class RecordingProjection(UpcastProjection):
     """Keeps its inputs, from which its INT8 form learns the size of each channel."""
 
     def __init__(self, weight: Tensor, adapters: Sequence[Factors], head_size: int, dtype: torch.dtype) -> None:
@@ -41,11 +41,11 @@ class Int8Backbone(Backbone):
     `unquantized_states` then holds the final hidden states at the probes' reads, to judge the result by.
     """
 
-    slab = INT8_SLAB
+    token_chunk = INT8_TOKEN_CHUNK
 
     def __init__(
         self,
-        shape: Shape,
+        config: BackboneConfig,
         weights: Weights,
         all_reduce: AllReduce = lambda share: share,
         calibration: Sequence[list[int]] = (),
@@ -54,7 +54,7 @@ class Int8Backbone(Backbone):
         # All their tokens are read, or the last layer would see too few.
         self._prompts = [tagged(prompt, 0, range(len(prompt))) for prompt in calibration] + list(probes)
         self._calibration_tokens = sum(map(len, calibration))
-        super().__init__(shape, replace(weights, projection=RecordingProjection), all_reduce)
+        super().__init__(config, replace(weights, projection=RecordingProjection), all_reduce)
 
     def load(self, layers: Iterator[Layer]) -> None:
         quantizing = self._quantizing(layers)
@@ -62,7 +62,7 @@ class Int8Backbone(Backbone):
             list(quantizing)
         else:
             tagged_ids, positions, padding = self.step_of(self._prompts)
-            states = self.run(quantizing, tagged_ids, positions, padding, PlainCore)
+            states = self.run(quantizing, tagged_ids, positions, padding, ReferenceBackend)
             self.unquantized_states = states[is_read(tagged_ids).nonzero()[self._calibration_tokens :, 0]]
 
     def _quantizing(self, layers: Iterator[Layer]) -> Iterator[Layer]:

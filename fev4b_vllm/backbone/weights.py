@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fev4b_vllm.backbone.projection import Factors, FoldedProjection, WidenedProjection
+from fev4b_vllm.backbone.projection import ConcatLoraProjection, Factors, UpcastProjection
 
 Stored = TypeVar("Stored")
 
@@ -36,7 +36,7 @@ class Heads:
 
 
 def unquantized_projection(base: Tensor, adapters: Sequence[Factors], head_size: int, dtype: torch.dtype) -> nn.Module:
-    return WidenedProjection(base, adapters) if dtype == torch.float32 else FoldedProjection(base, adapters)
+    return UpcastProjection(base, adapters) if dtype == torch.float32 else ConcatLoraProjection(base, adapters)
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Weights:
     lora_scale: float
     device: torch.device
     dtype: torch.dtype  # of the arithmetic. Matrices are stored in BF16 either way.
-    rank: int = 0
-    ranks: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
     projection: Callable[[Tensor, Sequence[Factors], int, torch.dtype], nn.Module] = unquantized_projection
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
@@ -73,18 +73,18 @@ class Weights:
         return torch.cat([part[self._share(run)] for part, run in zip(parts, runs, strict=True)])
 
     def local_width(self, run: Heads) -> int:
-        return max(1, run.count // self.ranks) * run.size
+        return max(1, run.count // self.tp_size) * run.size
 
-    def fan_out(self, inputs: int, **outputs: list[Heads]) -> nn.Module:
+    def column_parallel(self, inputs: int, **outputs: list[Heads]) -> nn.Module:
         """The named linear layers as one, with this rank's share of each one's outputs, side by side."""
         bases = [self.rows(f"{name}.weight", runs, inputs, dtype=torch.bfloat16) for name, runs in outputs.items()]
-        adapters = [adapter._fan_out_factors(inputs, outputs) for adapter in self._each_adapter()]
+        adapters = [adapter._column_parallel_factors(inputs, outputs) for adapter in self._each_adapter()]
         return self.projection(torch.cat(bases), adapters, 1, self.dtype)
 
-    def fan_in(self, name: str, inputs: Heads, outputs: int) -> nn.Module:
+    def row_parallel(self, name: str, inputs: Heads, outputs: int) -> nn.Module:
         """A linear layer on this rank's share of the inputs. The ranks' results add up to the whole."""
         base = self.whole(f"{name}.weight", outputs, inputs.width, dtype=torch.bfloat16)
-        adapters = [adapter._fan_in_factors(name, inputs, outputs) for adapter in self._each_adapter()]
+        adapters = [adapter._row_parallel_factors(name, inputs, outputs) for adapter in self._each_adapter()]
         return self.projection(base[:, self._share(inputs)].contiguous(), adapters, inputs.size, self.dtype)
 
     def require_all_taken(self) -> None:
@@ -95,7 +95,7 @@ class Weights:
         """A bare checkpoint has one without tensors."""
         return [replace(self, tensors=tensors) for tensors in self.adapters or [{}]]
 
-    def _fan_out_factors(self, inputs: int, outputs: Mapping[str, list[Heads]]) -> Factors:
+    def _column_parallel_factors(self, inputs: int, outputs: Mapping[str, list[Heads]]) -> Factors:
         lora_as, lora_bs = [], []
         for name, runs in outputs.items():
             if lora_rank := self._lora_rank(name):
@@ -106,7 +106,7 @@ class Weights:
                 lora_bs.append(self._empty(sum(map(self.local_width, runs)), 0))
         return Factors(torch.cat(lora_as), torch.block_diag(*lora_bs) * self.lora_scale)
 
-    def _fan_in_factors(self, name: str, inputs: Heads, outputs: int) -> Factors:
+    def _row_parallel_factors(self, name: str, inputs: Heads, outputs: int) -> Factors:
         lora_a, lora_b = self._empty(0, inputs.width), self._empty(outputs, 0)
         if lora_rank := self._lora_rank(name):
             lora_a = self.whole(f"{name}.lora_A.weight", lora_rank, inputs.width)
@@ -114,7 +114,7 @@ class Weights:
         return Factors(lora_a[:, self._share(inputs)], lora_b * self.lora_scale)
 
     def _share(self, run: Heads) -> slice:
-        first = self.rank * run.count // self.ranks  # with more ranks than heads, neighbours get the same one
+        first = self.tp_rank * run.count // self.tp_size  # with more ranks than heads, neighbours get the same one
         return slice(first * run.size, first * run.size + self.local_width(run))
 
     def _lora_rank(self, name: str) -> int:

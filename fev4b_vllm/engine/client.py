@@ -54,7 +54,7 @@ class EngineProcess:
         try:
             return await self._start_child(self._settings, self._folder)
         except FastPathFailed as failure:
-            logger.error("The fast path failed: %s Starting again with the plain core, which is slower.", failure)
+            logger.error("The fast path failed: %s Starting again with the slower reference backend.", failure)
             await self._end_child()  # after a kernel's fault, CUDA is of no more use to that process
             info = await self._start_child(self._settings.model_copy(update={"enforce_eager": True}), self._folder)
             return replace(info, fast_path_failure=str(failure))
@@ -67,8 +67,8 @@ class EngineProcess:
         peak: int | None = await self._ask(PeakGpuBytes(next(self._call_ids)))
         return peak
 
-    def last_mark(self, replica: int) -> int:
-        return progress.last_mark(self._folder, replica) if self._folder else 0
+    def last_tick(self, replica: int) -> int:
+        return progress.last_tick(self._folder, replica) if self._folder else 0
 
     async def wait_dead(self) -> None:
         await self._dead.wait()
@@ -124,14 +124,14 @@ class EngineProcess:
         """A start may take any time, as long as some replica keeps loading tensors or finishing layers."""
         timeout = settings.fast_path_timeout
         message = asyncio.create_task(channel.receive())
-        marks, quiet_looks = None, 0  # not the clock: a pause of this process says nothing about the engine
+        ticks, quiet_looks = None, 0  # not the clock: a pause of this process says nothing about the engine
         try:
             while quiet_looks < _LOOKS_PER_TIMEOUT:
                 await asyncio.wait([message], timeout=timeout / _LOOKS_PER_TIMEOUT)
                 if message.done():
                     return message.result()
-                earlier, marks = marks, [self.last_mark(replica) for replica in range(settings.data_parallel_size)]
-                quiet_looks = quiet_looks + 1 if marks == earlier else 0
+                earlier, ticks = ticks, [self.last_tick(replica) for replica in range(settings.data_parallel_size)]
+                quiet_looks = quiet_looks + 1 if ticks == earlier else 0
         finally:
             message.cancel()
         raise FastPathFailed(f"it made no progress for {timeout:g} s (--fast-path-timeout).")

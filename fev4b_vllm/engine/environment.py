@@ -16,7 +16,7 @@ _LONGEST_TMPDIR = 55
 
 
 def private_folder() -> Path:
-    """For vLLM's sockets and the marks of progress. Not a TemporaryDirectory, which a fork's exit would remove."""
+    """For vLLM's sockets and the progress ticks. Not a TemporaryDirectory, which a fork's exit would remove."""
     fits = len(tempfile.gettempdirb()) <= _LONGEST_TMPDIR
     return Path(tempfile.mkdtemp(prefix="fev4b-", dir=None if fits else "/tmp"))
 

@@ -11,11 +11,11 @@ Logits = list[list[float]]  # for each read position, one logit an option
 
 @dataclass(frozen=True)
 class Parity:
-    """How the fast core compared with the plain one at the start. All are shares of the spread of the logits."""
+    """How the fused backend compared with the reference backend at start-up, as shares of the logits' spread."""
 
-    difference: float  # the largest between the two cores
+    difference: float  # the largest between the two backends
     limit: float  # for that difference
-    noise: float  # the largest between two identical runs of the fast core
+    noise: float  # the largest between two identical runs of the fused backend
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class EngineInfo:
     tokens_per_second: float  # of all replicas together, measured at warm-up
     max_prompt_tokens: int
     replicas: int = 1
-    marks_per_step: int = 1  # how often a long step shows progress, its end included
+    ticks_per_step: int = 1  # how often a long step shows progress, its end included
     numerics: str = "float32"  # the dtype, and any quantization
-    fast_path_failure: str | None = None  # why the plain core serves on a GPU that should run the fast one
-    parity: Parity | None = None  # None unless the fast core serves
+    fast_path_failure: str | None = None  # why the reference backend serves on a GPU that should run the fused one
+    parity: Parity | None = None  # None unless the fused backend serves
     drift: Drift | None = None  # None unless the weights are INT8
 
 
@@ -72,5 +72,5 @@ class HostedEngine(Scorer, Protocol):
 class Engine(Scorer, Protocol):
     """An engine, as the front end sees it."""
 
-    def last_mark(self, replica: int) -> int:
+    def last_tick(self, replica: int) -> int:
         """A number that changes while that replica works through a step."""

@@ -22,7 +22,7 @@ class Start:
 
 @dataclass(frozen=True)
 class TryingFastPath:
-    """Comes before that answer. From here on, a start that hangs has the plain core to fall back to."""
+    """Comes before that answer. From here on, a start that hangs has the reference backend to fall back to."""
 
 
 @dataclass(frozen=True)

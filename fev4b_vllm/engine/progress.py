@@ -7,14 +7,14 @@ from pathlib import Path
 FOLDER_VARIABLE = "FEV4B_PROGRESS_FOLDER"
 
 
-def mark_progress(replica: int) -> None:
+def tick(replica: int) -> None:
     if folder := os.environ.get(FOLDER_VARIABLE):
         with contextlib.suppress(OSError):  # a worker on another host has no such folder
             _file(Path(folder), replica).touch()
 
 
-def last_mark(folder: Path, replica: int) -> int:
-    """A number that changes with each mark."""
+def last_tick(folder: Path, replica: int) -> int:
+    """A number that changes with each tick."""
     try:
         return _file(folder, replica).stat().st_mtime_ns
     except OSError:

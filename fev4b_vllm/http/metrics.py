@@ -52,7 +52,7 @@ class Metrics:
         gauge("fev_ready", "1 when ready", lambda: served.status == "ready")
         gauge(
             "fev_fast_path_failed",
-            "1 when the plain core serves in its place",
+            "1 when the reference backend serves in its place",
             lambda: bool(served.loaded and served.loaded.info and served.loaded.info.fast_path_failure),
         )
         gauge("fev_key_file_broken", "1 while --api-key-file has a fault", lambda: keys.file_is_broken)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fev4b_vllm.api.schema import MAX_OPTIONS
-from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.description import Model, Readout
@@ -69,13 +69,13 @@ def describe_decider(folder: Path, name: str) -> Model:
             architecture=config["architectures"][0],
             temperature=temperature,
             readout=readout,
-            shape=Shape.of(text),
+            shape=BackboneConfig.of(text),
         )
 
 
 def check_readout(model: Model) -> None:
     path = model.weights_dir / "readout.safetensors"
-    if model.shape and files.tensor_shapes(path) != {"weight": [MAX_OPTIONS, model.shape.hidden]}:
+    if model.shape and files.tensor_shapes(path) != {"weight": [MAX_OPTIONS, model.shape.hidden_size]}:
         raise files.damaged(path, "isn't this checkpoint's readout")
 
 

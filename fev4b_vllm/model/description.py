@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.config import BackboneConfig
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Model:
     fingerprint: str = ""  # covers every file that can affect an answer
     temperature: float = 1.0
     readout: Readout | None = None  # None for a chat model
-    shape: Shape | None = None  # None for a chat model
+    shape: BackboneConfig | None = None  # None for a chat model
     chat_template: str | None = None
     adapter: Adapter | None = None
     hub_id: str | None = None

@@ -18,13 +18,13 @@ _SLOWDOWN = 64
 
 
 class _Replica:
-    """Progress is a mark from within a step, or the answer to a heartbeat."""
+    """Progress is a tick from within a step, or the answer to a heartbeat."""
 
     def __init__(self, engine: Engine, index: int, stall_timeout: float) -> None:
         self._engine = engine
         self._index = index
         self._timeout = stall_timeout
-        self._mark = engine.last_mark(index)
+        self._tick = engine.last_tick(index)
         self._quiet_seconds = 0.0
         self.heartbeat: asyncio.Task[list[Logits]] | None = None
         self.peak_tokens = 0  # the most that it may have been given since it last answered a heartbeat
@@ -39,8 +39,8 @@ class _Replica:
         if self.heartbeat and self.heartbeat.done():
             self.heartbeat.result()
             self.heartbeat, self._quiet_seconds, self.peak_tokens = None, 0, 0
-        if (mark := self._engine.last_mark(self._index)) != self._mark:
-            self._mark, self._quiet_seconds = mark, 0
+        if (tick := self._engine.last_tick(self._index)) != self._tick:
+            self._tick, self._quiet_seconds = tick, 0
         self.peak_tokens = max(self.peak_tokens, tokens)
 
         # Seldom when idle: on a CPU, even four tokens read all the weights.
@@ -60,16 +60,16 @@ class Watchdog:
 
     async def watch(self) -> None:
         """Ends when the engine is beyond hope: it failed a heartbeat, or stayed stalled for a second timeout."""
-        tick = self._timeout / 30
+        period = self._timeout / 30
         try:
             while (overdue := max(map(self._overdue_seconds, self._replicas))) <= 2 * self._timeout:
                 if overdue > self._timeout and not self.stalled:
                     logger.error("The engine has stalled: it has made no progress for too long (--stall-timeout)")
                 self.stalled = overdue > self._timeout
-                await asyncio.sleep(tick)
+                await asyncio.sleep(period)
                 tokens = self._admission.take_peak_tokens()
                 for replica in self._replicas:
-                    replica.look(tick, tokens)  # not the clock: a pause of this process says nothing about the engine
+                    replica.look(period, tokens)  # not the clock: a pause of this process says nothing about the engine
         except InferenceError:
             logger.error("The engine failed a heartbeat")
         finally:
@@ -81,4 +81,4 @@ class Watchdog:
         # Never below the warm-up's speed: a stall lowers the recent one, and would so excuse itself.
         speed = max(self._info.tokens_per_second, self._admission.speed.tokens_per_second)
         step_seconds = replica.peak_tokens * self._info.replicas / speed
-        return replica.unanswered_seconds - _SLOWDOWN * step_seconds / self._info.marks_per_step
+        return replica.unanswered_seconds - _SLOWDOWN * step_seconds / self._info.ticks_per_step

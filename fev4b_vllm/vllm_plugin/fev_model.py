@@ -12,17 +12,17 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.interfaces_base import attn_type
 
-from fev4b_vllm.backbone.core import Core
+from fev4b_vllm.backbone.backend import Backend
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.layout import TUNING_TOKENS
 from fev4b_vllm.backbone.model import Backbone
-from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.quantized import Int8Backbone
-from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import ids_of
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from fev4b_vllm.model.adapter import under_bare_names
-from fev4b_vllm.vllm_plugin.marks import mark_each_layer, marking_plain_core, marking_tensors
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
+from fev4b_vllm.vllm_plugin.ticks import tick_after_each_layer, ticking_reference_backend, ticking_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ logger = logging.getLogger(__name__)
 logging.getLogger("fla.utils.env").addFilter(lambda record: "consider upgrading Triton" not in record.getMessage())
 
 
-def core_type(fast: bool) -> type[Core]:
-    if not fast:
-        return PlainCore
-    from fev4b_vllm.backbone.fast import FastCore  # its libraries are installed for CUDA only
+def backend_type(fused: bool) -> type[Backend]:
+    if not fused:
+        return ReferenceBackend
+    from fev4b_vllm.backbone.fused import FusedBackend  # its libraries are installed for CUDA only
 
-    return FastCore
+    return FusedBackend
 
 
 @attn_type("encoder_only")
@@ -50,8 +50,10 @@ class Fev4BForDecision(nn.Module):
         self._ours = vllm_config.additional_config["fev4b"]
         self._dtype = vllm_config.model_config.dtype
         self._device = torch.empty(0).device  # vLLM makes this worker's device the default while it builds a model
-        self._core_type = core_type(fast=True) if self._ours["fast_core"] else marking_plain_core(vllm_config)
-        self._needs_tuning = self._ours["fast_core"]
+        self._backend_type = (
+            backend_type(fused=True) if self._ours["fused_backend"] else ticking_reference_backend(vllm_config)
+        )
+        self._needs_tuning = self._ours["fused_backend"]
         self.pooler = SlottedPooler(self.read_out)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -59,7 +61,7 @@ class Fev4BForDecision(nn.Module):
         adapters = [under_bare_names(load_file(path)) for path in self._ours["adapters"]]  # mapped, not read
         group = get_tp_group()
         share = Weights(
-            marking_tensors(text_tensors(weights), self._vllm_config),
+            ticking_tensors(text_tensors(weights), self._vllm_config),
             adapters,
             self._ours["lora_scale"],
             self._device,
@@ -67,9 +69,9 @@ class Fev4BForDecision(nn.Module):
             group.rank_in_group,
             group.world_size,
         )
-        parts, samples = (Shape(**self._ours["shape"]), share, group.all_reduce), self._ours["int8"]
+        parts, samples = (BackboneConfig(**self._ours["config"]), share, group.all_reduce), self._ours["int8"]
         self.backbone = Int8Backbone(*parts, **samples) if samples else Backbone(*parts)
-        mark_each_layer(self.backbone, self._vllm_config)
+        tick_after_each_layer(self.backbone, self._vllm_config)
         self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)
         ctypes.CDLL(None).malloc_trim(0)  # or the load's temporaries stay resident, in the gaps between the weights
 
@@ -80,7 +82,7 @@ class Fev4BForDecision(nn.Module):
     def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
         if self._needs_tuning:
             self._tune()
-        return self.backbone(input_ids, positions, get_forward_context().is_padding, self._core_type)
+        return self.backbone(input_ids, positions, get_forward_context().is_padding, self._backend_type)
 
     def read_out(self, hidden: Tensor) -> Tensor:
         return hidden.float() @ self._readout.T
@@ -92,4 +94,4 @@ class Fev4BForDecision(nn.Module):
         """
         logger.info("Compiling kernels and capturing CUDA graphs")
         self._needs_tuning = False
-        self.backbone.run_alone([0] * TUNING_TOKENS, self._core_type)
+        self.backbone.run_alone([0] * TUNING_TOKENS, self._backend_type)

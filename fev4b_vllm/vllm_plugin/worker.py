@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fev4b_vllm.vllm_plugin.fev_model import core_type
+from fev4b_vllm.vllm_plugin.fev_model import backend_type
 
 
 class Checks:
@@ -19,11 +19,11 @@ class Checks:
     def scale_adapters(self, adapters: list[int], factor: float) -> None:
         self.get_model().backbone.scale_adapters(adapters, factor)
 
-    def score_directly(self, token_ids: list[int], positions: list[int], fast: bool) -> list[list[float]]:
+    def score_directly(self, token_ids: list[int], positions: list[int], fused: bool) -> list[list[float]]:
         """The whole readout at `positions`."""
         model = self.get_model()
         with torch.inference_mode():
-            hidden = model.backbone.run_alone(token_ids, core_type(fast))
+            hidden = model.backbone.run_alone(token_ids, backend_type(fused))
             logits: list[list[float]] = model.read_out(hidden[positions]).tolist()
         return logits
 

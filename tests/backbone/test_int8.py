@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from scipy.linalg import hadamard
 
-from fev4b_vllm.backbone import fast, int8
+from fev4b_vllm.backbone import fused, int8
 from fev4b_vllm.backbone.int8 import CublasProduct, Int8Embeddings, Int8Projection, OneDnnProduct
-from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.projection import Factors
 from fev4b_vllm.backbone.quantized import Int8Backbone
+from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import is_read, tagged
 from fev4b_vllm.backbone.weights import Weights
 from fev4b_vllm.engine.child.drift import drift_between, is_gross, measure_drift
-from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
+from fev4b_vllm.engine.child.parity import BACKENDS_MAY_DIFFER, ParityCheck
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import TooLossy
@@ -30,12 +30,12 @@ from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import ModelSettings
 from tests.backbone.test_overlays import Engine
-from tests.backbone.test_plain import random_ids, worst_error
+from tests.backbone.test_reference import random_ids, worst_error
 from tests.support.backbone import (
     CALIBRATION,
     all_read,
     load_backbone,
-    on_each_rank,
+    on_each_tp_rank,
     read_package,
     some_read,
     step,
@@ -157,11 +157,11 @@ def test_a_step_with_overlays_on_both_devices(package, overlays, monkeypatch):
         reference.load_adapter(folder)
         expected += reference.hidden_states(torch.tensor(random_ids(150)))
     inputs = step([all_read(random_ids(150), adapter) for adapter in range(4)])
-    on_a_cpu = load_backbone(package, torch.float32, overlays=overlays.values(), int8=True)(*inputs, PlainCore)
+    on_a_cpu = load_backbone(package, torch.float32, overlays=overlays.values(), int8=True)(*inputs, ReferenceBackend)
     assert 0.01 < worst_error(on_a_cpu, torch.stack(expected)) < LIMIT
     assert worst_error(on_a_cpu.roll(150, 0), torch.stack(expected)) > 3 * LIMIT
     kernels.with_a_gpus_products(monkeypatch.setattr)
-    on_a_gpu = load_backbone(package, torch.float32, overlays=overlays.values(), int8=True)(*inputs, PlainCore)
+    on_a_gpu = load_backbone(package, torch.float32, overlays=overlays.values(), int8=True)(*inputs, ReferenceBackend)
     assert torch.equal(on_a_cpu, on_a_gpu)
 
 
@@ -169,7 +169,7 @@ def test_what_a_neighbour_holds_changes_no_bit(package):
     backbone, prompt = load_backbone(package, torch.float32, int8=True), all_read(random_ids(60))
     backbone.embeddings.scales[7], backbone.embeddings.scales[8] = torch.nan, 1e6
     steps = [step([all_read([token] * 48), prompt, all_read([token] * 50)], 160) for token in (6, 7, 8)]
-    first, *others = (backbone(*each, PlainCore)[48:108] for each in steps)
+    first, *others = (backbone(*each, ReferenceBackend)[48:108] for each in steps)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -177,8 +177,11 @@ def test_a_step_of_another_length_changes_less_than_int8_does(package):
     """Some of torch's operations round the last bit by a tensor's size, and that can tip a rounding to an integer."""
     prompt, exact = all_read(random_ids(61)), load_backbone(package, torch.float32)
     backbone = load_backbone(package, torch.float32, int8=True)
-    alone, batched = backbone.run_alone(prompt, PlainCore), backbone(*step([[5] * 499, prompt]), PlainCore)[499:]
-    assert (alone - batched).norm() < (alone - exact.run_alone(prompt, PlainCore)).norm()
+    alone, batched = (
+        backbone.run_alone(prompt, ReferenceBackend),
+        backbone(*step([[5] * 499, prompt]), ReferenceBackend)[499:],
+    )
+    assert (alone - batched).norm() < (alone - exact.run_alone(prompt, ReferenceBackend)).norm()
 
 
 def test_two_ranks_and_their_unquantized_states(package):
@@ -186,10 +189,10 @@ def test_two_ranks_and_their_unquantized_states(package):
 
     def work(*parts):
         backbone = Int8Backbone(*parts, [CALIBRATION], [tagged(ids, 0, reads)])
-        return backbone.run_alone(all_read(ids), PlainCore), backbone.unquantized_states
+        return backbone.run_alone(all_read(ids), ReferenceBackend), backbone.unquantized_states
 
     expected = Reference(package, package / "adapter").hidden_states(torch.tensor(ids))
-    for hidden, unquantized in on_each_rank(package, 2, work):
+    for hidden, unquantized in on_each_tp_rank(package, 2, work):
         assert worst_error(hidden, expected) < LIMIT and worst_error(unquantized, expected[reads]) < 1e-5
 
 
@@ -204,30 +207,32 @@ def test_the_probes_teach_it_nothing(package):
 
 
 @pytest.fixture
-def fast_core(monkeypatch):
-    monkeypatch.setattr(fast, "_compiled", lambda method: method)
+def fused_backend(monkeypatch):
+    monkeypatch.setattr(fused, "_compiled", lambda method: method)
     kernels.with_a_gpus_products(monkeypatch.setattr)
     kernels.quick_delta_rule(monkeypatch.setattr)
     emulate_graphs(monkeypatch.setattr)
 
 
-def test_the_fast_core_in_slabs(tmp_path, fast_core, monkeypatch):
-    """In FP32 and without rounding to integers, so that an error at the edge of a slab would show."""
+def test_the_fused_backend_in_token_chunks(tmp_path, fused_backend, monkeypatch):
+    """In FP32 and without rounding to integers, so that an error at the edge of a token chunk would show."""
     monkeypatch.setattr(kernels, "ATTENTION_DTYPE", torch.float32)
     backbone = load_backbone(build_package(tmp_path, TINY), torch.float32)
-    backbone.slab = 100
+    backbone.token_chunk = 100
     inputs = step([some_read(random_ids(length)) for length in (230, 60)], 320)
-    found, expected = (backbone(*inputs, core)[:290][is_read(inputs[0][:290])] for core in (fast.FastCore, PlainCore))
+    found, expected = (
+        backbone(*inputs, backend)[:290][is_read(inputs[0][:290])] for backend in (fused.FusedBackend, ReferenceBackend)
+    )
     assert worst_error(found, expected) < 1e-4
 
 
-def test_the_checks_of_a_start_in_graphs(tmp_path, fast_core, monkeypatch):
+def test_the_checks_of_a_start_in_graphs(tmp_path, fused_backend, monkeypatch):
     tiny = build_package(tmp_path / "tiny", TINY)
     overlays = build_overlays(tiny, tmp_path)
     described = load_model(ModelSettings(model_dir=tiny, overlay=overlays))
     samples, readout = Samples(builder_for(described)), load_file(tiny / "checkpoint/readout.safetensors")["weight"]
     exact = Engine(load_backbone(tiny, torch.float32), readout, [], 1024)
-    unquantized = [row for probe in samples.probes() for row in asyncio.run(exact.score_directly(probe, fast=False))]
+    unquantized = [row for probe in samples.probes() for row in asyncio.run(exact.score_directly(probe, fused=False))]
 
     def start():
         backbone = load_backbone(tiny, torch.bfloat16, overlays=overlays.values(), int8=True)
@@ -238,13 +243,15 @@ def test_the_checks_of_a_start_in_graphs(tmp_path, fast_core, monkeypatch):
 
         drift = asyncio.run(measure_drift(score, samples.probes(), unquantized, described.temperature))
         subject, other = (with_whole_readout(make(300)) for make in (samples.subject, samples.neighbour))
-        parity = asyncio.run(Proof(engine, replace(subject, adapter=3), other, [96, 256], 1024, 0, drift.logits).run())
+        parity = asyncio.run(
+            ParityCheck(engine, replace(subject, adapter=3), other, [96, 256], 1024, 0, drift.logits).run()
+        )
         asyncio.run(self_check(engine, samples, replace(described, overlays=described.overlays[:1]), 200, 0, drift))
         return drift, parity
 
     drift, parity = start()
     assert drift.questions == 12 and 0 < drift.mean < drift.largest < 0.1
-    assert parity.difference < parity.limit / 2 and parity.limit > CORES_MAY_DIFFER and parity.noise == 0
+    assert parity.difference < parity.limit / 2 and parity.limit > BACKENDS_MAY_DIFFER and parity.noise == 0
     scale = int8._scale
     monkeypatch.setattr(int8, "_scale", lambda x: 40 * scale(x))  # under three bits
     with pytest.raises(TooLossy, match=r"--quantization=int8 moves the probabilities of 12 sample questions by 0\.\d"):

@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from benchmarks.gpu.graphed import GraphedBackbone
-from fev4b_vllm.backbone import fast, model, projection
+from fev4b_vllm.backbone import fused, model, projection
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
-from fev4b_vllm.backbone.plain import SLAB, PlainCore
+from fev4b_vllm.backbone.reference import TOKEN_CHUNK, ReferenceBackend
 from fev4b_vllm.backbone.tags import adapters_of, ids_of, is_read, tagged
-from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, Proof
+from fev4b_vllm.engine.child.parity import BACKENDS_MAY_DIFFER, ParityCheck
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.errors import FastPathFailed, StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
-from tests.backbone.test_plain import random_ids, worst_error
+from tests.backbone.test_reference import random_ids, worst_error
 from tests.support.backbone import all_read, load_backbone, step
 from tests.support.card import kernels
 from tests.support.card.graphs import Graph, emulate_graphs
@@ -52,18 +52,18 @@ def test_a_tag_survives_vllms_integers_and_no_token_changes_it(token_ids, adapte
     ids=["fp32", "bf16", "bf16 as on a GPU"],
 )
 def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypatch, dtype, packed, limit):
-    """The first prompt ends one token past a slab's edge."""
+    """The first prompt ends one token past a token chunk's edge."""
     if not packed:
         monkeypatch.setattr(projection, "_onednn_takes", lambda weight: False)
     overlays = [build_overlay(narrow, tmp_path / str(n), seed=n) for n in range(1, MAX_OVERLAYS + 1)]
     turns = random.Random(0).sample(list(enumerate([narrow / "adapter", *overlays])), 1 + MAX_OVERLAYS)
     reference, prompts, expected = Reference(narrow, narrow / "adapter"), [], []
     for adapter, folder in turns:
-        ids = random_ids(SHORTEST_PROMPT if prompts else SLAB + 1, adapter)
+        ids = random_ids(SHORTEST_PROMPT if prompts else TOKEN_CHUNK + 1, adapter)
         prompts.append(all_read(ids, adapter))
         reference.load_adapter(folder)
         expected += reference.hidden_states(torch.tensor(ids))
-    hidden = load_backbone(narrow, dtype, overlays=overlays)(*step(prompts, len(expected) + 40), PlainCore)
+    hidden = load_backbone(narrow, dtype, overlays=overlays)(*step(prompts, len(expected) + 40), ReferenceBackend)
     assert worst_error(hidden[: len(expected)], torch.stack(expected)) < limit
 
 
@@ -71,9 +71,9 @@ def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypa
 def test_an_overlay_that_overflows_changes_no_other(package, overlays, dtype):
     backbone = load_backbone(package, dtype, overlays=overlays.values())
     inputs = step([all_read(random_ids(50), adapter) for adapter in range(4)])
-    before = backbone(*inputs, PlainCore).unflatten(0, (4, 50))
+    before = backbone(*inputs, ReferenceBackend).unflatten(0, (4, 50))
     backbone.scale_adapters([2], torch.inf)
-    after = backbone(*inputs, PlainCore).unflatten(0, (4, 50))
+    after = backbone(*inputs, ReferenceBackend).unflatten(0, (4, 50))
     assert after[2].isnan().all() and torch.equal(after[[0, 1, 3]], before[[0, 1, 3]])
 
 
@@ -84,8 +84,8 @@ class Engine(GraphedBackbone):
 
 @pytest.fixture
 def start(narrow, tmp_path, monkeypatch):
-    """Gives the fast core in graphs, as it is after any fault has been put in."""
-    monkeypatch.setattr(fast, "_compiled", lambda method: method)
+    """Gives the fused backend in graphs, as it is after any fault has been put in."""
+    monkeypatch.setattr(fused, "_compiled", lambda method: method)
     monkeypatch.setattr(projection, "_onednn_takes", lambda weight: False)
     emulate_graphs(monkeypatch.setattr)
     kernels.quick_delta_rule(monkeypatch.setattr)
@@ -137,13 +137,13 @@ def test_the_self_check_catches_a_wrong_choice(start, monkeypatch, fault, messag
         asyncio.run(self_check(*start(alike=True), 800, 0))
 
 
-def test_the_proof_mixes_adapters_in_its_steps(start, monkeypatch):
+def test_the_parity_check_mixes_adapters_in_its_steps(start, monkeypatch):
     def prove():
         engine, samples, _ = start()
         subject, other = (with_whole_readout(make(512)) for make in (samples.subject, samples.neighbour))
-        return asyncio.run(Proof(engine, replace(subject, adapter=3), other, BUCKETS, 1400).run())
+        return asyncio.run(ParityCheck(engine, replace(subject, adapter=3), other, BUCKETS, 1400).run())
 
-    assert prove().difference < CORES_MAY_DIFFER / 3
+    assert prove().difference < BACKENDS_MAY_DIFFER / 3
     choosing(lambda each: each[:1].expand(len(each)))(monkeypatch.setattr)
     with pytest.raises(FastPathFailed, match="in the check 'neighbour'"):
         prove()

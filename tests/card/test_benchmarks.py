@@ -41,7 +41,7 @@ def phases(report):
 )
 def test_fev_starts_at_full_length(gib, flags):
     report = benchmark("first_start", "--card-gib", gib, *flags)
-    assert report.endswith("fast core in CUDA graphs, for prompts of up to 16384 tokens.\n")
+    assert report.endswith("fused backend in CUDA graphs, for prompts of up to 16384 tokens.\n")
     operations, compilations, peaks = zip(*phases(report).values(), strict=True)
     assert ("vLLM's profiling step" in phases(report)) == ("--profiling-step" in flags)
     assert sum(compilations) == 12  # each function once, whatever lengths and dtypes vLLM and our checks pass
@@ -50,7 +50,7 @@ def test_fev_starts_at_full_length(gib, flags):
 
 def test_int8_starts_where_the_bf16_weights_would_not_fit():
     report = benchmark("first_start", "--card-gib", 7.7, "--quantization", "int8", "--max-model-len", 8192)
-    assert report.endswith("int8, fast core in CUDA graphs, for prompts of up to 8192 tokens.\n")
+    assert report.endswith("int8, fused backend in CUDA graphs, for prompts of up to 8192 tokens.\n")
     assert phases(report)["Loading the weights"][2] < 5  # in BF16 they take 7.9 GiB
 
 
@@ -62,7 +62,7 @@ def test_the_27b_needs_int8_for_a_48_gb_card():
 @pytest.mark.parametrize("gib", [GIB_OF_16_GB, pytest.param(GIB_OF_24_GB, marks=pytest.mark.variation)])
 def test_the_fallback_starts_at_full_length(gib):
     report = benchmark("first_start", "--card-gib", gib, "--enforce-eager", "--profiling-step", "--overlays", 2)
-    assert report.endswith("plain core, for prompts of up to 16384 tokens.\n")
+    assert report.endswith("reference backend, for prompts of up to 16384 tokens.\n")
     assert phases(report)["vLLM's profiling step"][0] < 2e6  # with a sequence for each token, it is over 12 million
 
 
@@ -77,9 +77,9 @@ def test_a_step_that_outgrows_the_card_fails_the_start(tmp_path):
 @pytest.mark.parametrize("flags", [[], pytest.param(["--quantization", "int8"], marks=pytest.mark.variation)], ids=str)
 def test_the_gpu_benchmark_rehearses_the_server(flags):
     report = benchmark("gpu", "--rehearse", "--minutes", 30, *flags)
-    assert ("int8, fast core" in report) == bool(flags)
+    assert ("int8, fused backend" in report) == bool(flags)
     assert report.splitlines()[-1].startswith("PASS") and "times our latency" in report
-    assert report.count("The server over HTTP, on the fast core") == report.count("The cores agree") == 2
+    assert report.count("The server over HTTP, on the fused backend") == report.count("The backends agree") == 2
 
 
 @pytest.mark.parametrize("flag", ["--profile", pytest.param("--backbone", marks=pytest.mark.variation)])

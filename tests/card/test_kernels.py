@@ -1,4 +1,4 @@
-"""The fast core's kernels without a GPU. Each case has a process of its own, since Triton reads its mode at import."""
+"""The fused backend's kernels without a GPU. Each case has its own process, since Triton reads its mode at import."""
 
 import re
 import subprocess
@@ -25,8 +25,8 @@ def compare_delta_rules(capability):
     """In FP32, at the real head size, with prompts that end before, on and after the edge of a chunk."""
     show_torch_a_card(capability, 24 << 30)
     as_on_a_gpu(capability)
-    from fev4b_vllm.backbone.fast import FastCore
-    from fev4b_vllm.backbone.plain import PlainCore
+    from fev4b_vllm.backbone.fused import FusedBackend
+    from fev4b_vllm.backbone.reference import ReferenceBackend
     from tests.support.backbone import step
 
     torch.manual_seed(0)
@@ -37,12 +37,12 @@ def compare_delta_rules(capability):
         -torch.rand(288, 3) * torch.tensor([0.01, 1, 20]),
         torch.rand(288, 3),
     )
-    expected = PlainCore(*layout).delta_rule(query, key, value, log_decay, beta)
-    core = FastCore(*layout)
-    gates = core.gates(log_decay, beta, core.positions)
-    found = core.delta_rule(query, key, value, *gates)
+    expected = ReferenceBackend(*layout).delta_rule(query, key, value, log_decay, beta)
+    backend = FusedBackend(*layout)
+    gates = backend.gates(log_decay, beta, backend.positions)
+    found = backend.delta_rule(query, key, value, *gates)
     value[63:67] = value[261:] = torch.nan
-    beside_nan = core.delta_rule(query, key, value, *gates)
+    beside_nan = backend.delta_rule(query, key, value, *gates)
     others = [*range(63), *range(67, 261)]
     print(
         ((found - expected).abs().max() / expected.abs().max()).item(), torch.equal(found[others], beside_nan[others])
@@ -89,6 +89,6 @@ def test_flas_advice_to_upgrade_triton_is_not_passed_on(plugin, warns):
         plugin,
         "from tests.support.card import device",
         "device.show_torch_a_card((9, 0), 1 << 30); device.show_triton_a_card((9, 0))",
-        "import fev4b_vllm.backbone.fast",
+        "import fev4b_vllm.backbone.fused",
     ]
     assert ("upgrading Triton" in python("-c", "\n".join(script))) == warns

@@ -67,7 +67,7 @@ def test_two_nodes_share_the_model(tiny, card, tmp_path):
     cluster.start_head(gpus=1)
     cluster.start_other(gpus=1)
     with serve(tiny, card, cluster, *FLAGS) as server:
-        assert "fast core in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
+        assert "fused backend in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
         check_answers(server, tiny)
         assert server.has_marked_progress(0)
 

@@ -68,7 +68,7 @@ def check_answers(server, cases):
 )
 def test_padded_steps_give_the_oracles_numbers(start, cases, card, flags):
     with start(card, "--max-model-len", 512, *flags) as server:
-        assert "bfloat16, fast core in CUDA graphs" in server.log, server.log
+        assert "bfloat16, fused backend in CUDA graphs" in server.log, server.log
         assert server.metric("fev_fast_path_failed") == 0
         assert "identical runs" not in server.log
         before = len(server.log)
@@ -90,7 +90,7 @@ def test_three_overlays_share_the_graphs(start, tiny, tmp_path, card, flags, lim
     short = [noul_request(f"order {word}") for word in WORDS[:8]]  # in company, these fill the largest bucket
     traffic = MixedTraffic(tiny, build_overlays(tiny, tmp_path), [*REQUESTS[:8], *short, noul_request("late " * 300)])
     with start(card, "--max-model-len", 512, *traffic.flags, *flags, MIX=str(tmp_path / "mix")) as server:
-        assert "fast core in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
+        assert "fused backend in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
         captures = server.log.count("captured a graph")
         traffic.assert_parity(server.decide_at_once(traffic.requests), limit)
         (tmp_path / "mix").touch()
@@ -107,7 +107,7 @@ def test_overlapping_steps_keep_their_own_inputs_and_logits(start, tiny):
     # So few prompts fit a bucket, and a step often replays the graph of the step before.
     flags = ("--dtype", "float32", "--max-model-len", 512, "--max-num-seqs", 3)
     with start(H100 | {"fp32": True, "overlaps": True}, *flags) as server:
-        assert "fast core in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
+        assert "fused backend in CUDA graphs" in server.log and server.metric("fev_fast_path_failed") == 0, server.log
         before = len(server.log)
         assert_parity(server.decide_at_once(requests), expected, FP32_LIMIT)
         assert server.log[before:].count("before the last one's logits were read") >= 3
@@ -122,8 +122,8 @@ def test_int8_in_the_graphs_of_two_cards_with_overlays(start, tiny, tmp_path):
     traffic = MixedTraffic(tiny, build_overlays(tiny, tmp_path), [*REQUESTS[:8], noul_request("late " * 300)])
     flags = ("--quantization", "int8", "--tensor-parallel-size", 2, *traffic.flags)
     with start(H100, "--max-model-len", 512, *flags) as server:
-        assert "int8, fast core in CUDA graphs" in server.log, server.log
-        assert "On the fast core, INT8 moves the probabilities of 12 sample questions" in server.log
+        assert "int8, fused backend in CUDA graphs" in server.log, server.log
+        assert "On the fused backend, INT8 moves the probabilities of 12 sample questions" in server.log
         before = len(server.log)
         traffic.assert_parity([server.decide(request) for request in traffic.requests], INT8_LIMIT)
         traffic.assert_parity(server.decide_at_once(traffic.requests), INT8_LIMIT)
@@ -138,23 +138,23 @@ def test_int8_in_the_graphs_of_two_cards_with_overlays(start, tiny, tmp_path):
         pytest.param("hang", "it made no progress for 90 s", marks=pytest.mark.variation),
     ],
 )
-def test_the_plain_core_serves_when_the_fast_one_fails(start, cases, fault, reason):
+def test_the_reference_backend_serves_when_the_fused_one_fails(start, cases, fault, reason):
     impatient = ["--fast-path-timeout", 90] if fault == "hang" else []  # vLLM's imports show no progress either
     with start(A10 | {"fault": fault}, "--max-model-len", 512, *impatient) as server:
         assert re.search(f"ERROR The fast path failed: {reason}", server.log)
-        assert re.search(f"Ready at .* plain core.* The fast path failed: {reason}", server.log)
+        assert re.search(f"Ready at .* reference backend.* The fast path failed: {reason}", server.log)
         assert server.metric("fev_fast_path_failed") == 1
         check_answers(server, cases)
 
 
-def test_check_reports_the_fast_core(tiny, driver, tmp_path):
+def test_check_reports_the_fused_backend(tiny, driver, tmp_path):
     package = add_oracles_recordings(shutil.copytree(tiny, tmp_path / "fev"), REQUESTS[:8])
     command = [*FAKE_CLI, "check", "--model-dir", package, "--max-model-len", "512", "--seconds", "0.1"]
     env = os.environ | variables_for(H100, driver)
     result = subprocess.run([*command, "--concurrency", "2"], env=env, cwd=ROOT, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0 and result.stdout.splitlines()[-1].startswith("PASS"), result.stderr
-    assert "fast core in CUDA graphs" in result.stdout and "held by torch on a GPU" in result.stdout
+    assert "fused backend in CUDA graphs" in result.stdout and "held by torch on a GPU" in result.stdout
     assert re.search(
         r"by [0-3]\.\d% of the logits' spread, and the limit is 10%; identical runs are equal", result.stdout
     )

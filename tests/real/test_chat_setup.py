@@ -15,14 +15,14 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
 
 from fev4b_vllm.engine.child.arguments import engine_arguments
+from fev4b_vllm.engine.child.families import family_of
 from fev4b_vllm.engine.child.hardware import Device
-from fev4b_vllm.engine.child.kinds import kind_of
 from fev4b_vllm.engine.child.memory import GIB, fit_lengths
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.chat import describe_chat_model
 from fev4b_vllm.settings import EngineSettings
 from fev4b_vllm.vllm_plugin.unloaded import mark, unloaded
-from fev4b_vllm.vllm_plugin.widened import keep_matrices_in_bf16
+from fev4b_vllm.vllm_plugin.upcast import keep_matrices_in_bf16
 
 CPU = Device("CPU", 80 * GIB)
 H100 = Device("H100", 80 * GIB, (9, 0))
@@ -38,9 +38,9 @@ def set_up(tmp_path):
         save_file(tensors or {"norm": torch.zeros(1)}, tmp_path / "model.safetensors")
         (tmp_path / "chat_template.jinja").write_text("")
         model, settings = describe_chat_model(tmp_path, "chat"), EngineSettings(**flags)
-        kind = kind_of(model, settings, device)
-        lengths = fit_lengths(kind.tensor_bytes, device, kind.max_positions, settings)
-        return SimpleNamespace(kind=kind, arguments=engine_arguments(model, kind, lengths, settings, device))
+        family = family_of(model, settings, device)
+        lengths = fit_lengths(family.tensor_bytes, device, family.max_positions, settings)
+        return SimpleNamespace(family=family, arguments=engine_arguments(model, family, lengths, settings, device))
 
     return set_up
 
@@ -144,14 +144,16 @@ def test_a_missing_half_of_an_unpadded_expert_is_found():
 def test_weights_count_as_they_will_be_held(set_up, matrix, embeddings, flags, bytes_each):
     def asked_for(width):
         tensors = {"up": torch.zeros(300, width).to(matrix), "embeddings": torch.zeros(1000, width).to(embeddings)}
-        return set_up("llama", {"vocab_size": 1000}, tensors, **flags).kind.tensor_bytes(1024)
+        return set_up("llama", {"vocab_size": 1000}, tensors, **flags).family.tensor_bytes(1024)
 
     assert asked_for(2) - asked_for(1) == 300 * bytes_each[0] + 1000 * bytes_each[1]
 
 
 def test_only_cuda_graphs_count_for_a_pool(set_up):
     def pool(device):
-        compiled, eager = (set_up(device=device, enforce_eager=each).kind.tensor_bytes(8192) for each in (False, True))
+        compiled, eager = (
+            set_up(device=device, enforce_eager=each).family.tensor_bytes(8192) for each in (False, True)
+        )
         return compiled - eager
 
     assert pool(H100) > GIB / 2 and pool(CPU) == 0

@@ -13,8 +13,8 @@ from torch import nn
 
 from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.engine.child.arguments import engine_arguments
+from fev4b_vllm.engine.child.families import family_of
 from fev4b_vllm.engine.child.hardware import Device, choose_gpu
-from fev4b_vllm.engine.child.kinds import kind_of
 from fev4b_vllm.engine.child.memory import GIB, Lengths, fit_lengths
 from fev4b_vllm.engine.environment import engine_environment
 from fev4b_vllm.errors import StartupError
@@ -24,7 +24,7 @@ from fev4b_vllm.vllm_plugin.fev_model import Fev4BForDecision
 from fev4b_vllm.vllm_plugin.fev_worker import FevWorker
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler, SlottedPooler
 from tests.support.backbone import load_backbone
-from tests.support.full_size import full_size_kind
+from tests.support.full_size import full_size_family
 from tests.support.package import edit_json, edit_tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -76,16 +76,16 @@ def test_embedding_an_id_ignores_its_adapter(package):
 
 def arguments(folder, device=A10, **settings):
     model, settings = load_model(ModelSettings(model_dir=folder)), EngineSettings(**settings)
-    kind = kind_of(model, settings, device)
-    lengths = fit_lengths(kind.tensor_bytes, device, kind.max_positions, settings)
-    return engine_arguments(model, kind, lengths, settings, device)
+    family = family_of(model, settings, device)
+    lengths = fit_lengths(family.tensor_bytes, device, family.max_positions, settings)
+    return engine_arguments(model, family, lengths, settings, device)
 
 
 @pytest.mark.parametrize("settings", [{}, {"execution": "compiled"}], ids=str)
 def test_cuda_arguments(package, settings):
     cuda = arguments(package, **settings)
     assert (cuda.enforce_eager, cuda.enable_chunked_prefill, cuda.enable_prefix_caching) == (False, False, False)
-    assert (cuda.dtype, cuda.quantization, cuda.additional_config["fev4b"]["fast_core"]) == ("bfloat16", None, True)
+    assert (cuda.dtype, cuda.quantization, cuda.additional_config["fev4b"]["fused_backend"]) == ("bfloat16", None, True)
     assert cuda.max_num_batched_tokens == cuda.max_model_len == 16384
     assert {128, 512, 2048, 4096} <= set(cuda.cudagraph_capture_sizes)
     assert not cuda.kernel_config.enable_jit_warmup and not cuda.kernel_config.enable_flashinfer_autotune
@@ -101,9 +101,9 @@ def test_steps_overlap_only_in_the_graphs_of_a_single_worker(package):
 @pytest.mark.parametrize(
     "settings", [{"enforce_eager": True}, {"execution": "reference"}, {"dtype": "float32"}], ids=str
 )
-def test_settings_that_choose_the_plain_core(package, settings):
+def test_settings_that_choose_the_reference_backend(package, settings):
     cuda = arguments(package, **settings)
-    assert cuda.enforce_eager and not cuda.additional_config["fev4b"]["fast_core"]
+    assert cuda.enforce_eager and not cuda.additional_config["fev4b"]["fused_backend"]
 
 
 @pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, "float32"), ({"avx512_bf16": True}, "bfloat16")])
@@ -136,7 +136,7 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused_before_loading(package_copy
 def test_each_overlay_counts_in_the_memory_that_a_start_asks_for(package, overlays):
     def asked_for(**flags):
         model = load_model(ModelSettings(model_dir=package, **flags))
-        return kind_of(model, EngineSettings(dtype="float32"), Device("card", GIB, (8, 6))).tensor_bytes(1024)
+        return family_of(model, EngineSettings(dtype="float32"), Device("card", GIB, (8, 6))).tensor_bytes(1024)
 
     def held(**options):
         return sum(each.nbytes for each in load_backbone(package, torch.float32, **options).parameters())
@@ -147,8 +147,8 @@ def test_each_overlay_counts_in_the_memory_that_a_start_asks_for(package, overla
 def lengths(gib, capability=(8, 6), **settings):
     """For Fev's real shape, with `gib` free."""
     device, settings = Device("card", int(gib * GIB), capability), EngineSettings(**settings)
-    kind = full_size_kind(settings, device)
-    return fit_lengths(kind.tensor_bytes, device, kind.max_positions, settings)
+    family = full_size_family(settings, device)
+    return fit_lengths(family.tensor_bytes, device, family.max_positions, settings)
 
 
 def test_fev_fits_a_16_gb_card_or_computer_at_full_length():

@@ -81,6 +81,6 @@ def test_a_slow_step_is_no_stall_and_a_stuck_replica_is_one(package):
             server.decide(noul_request("~" * 2000))
         assert "has stalled" not in server.log
 
-        cores[1].suspend()  # while the other replica goes on marking and answering
+        cores[1].suspend()  # while the other replica goes on ticking and answering
         assert server.process.wait(240) == 3
         assert "has stalled" in server.log

@@ -55,20 +55,20 @@ def test_an_overlay(keyed_overlay, package, overlay):
     assert responses[0]["model"] == "fev-4b-tuned"
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_fp32_with_three_overlays_in_the_same_steps(ranks, tmp_path, request):
-    if ranks > 1:
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_fp32_with_three_overlays_in_the_same_steps(tp_size, tmp_path, request):
+    if tp_size > 1:
         request.getfixturevalue("two_devices")
     package = build_package(tmp_path / "package", NARROW | {"full_attention_interval": 4}, layers=32)
     traffic = MixedTraffic(package, build_overlays(package, tmp_path), REQUESTS)
-    flags = ("--dtype", "float32", "--tensor-parallel-size", ranks, *traffic.flags, *PATIENT)
+    flags = ("--dtype", "float32", "--tensor-parallel-size", tp_size, *traffic.flags, *PATIENT)
     env = {"ENGINE": "tests.support.mixing_host", "MIX": str(tmp_path / "mix")}
     with Server(FAKE, "--model-dir", package, *flags, env=env) as server:
-        assert f"on {ranks} x " in server.log
+        assert f"on {tp_size} x " in server.log
         traffic.assert_parity(server.decide_at_once(traffic.requests), FP32_LIMIT)
         (tmp_path / "mix").touch()
         traffic.assert_parity([server.decide(each) for each in traffic.requests], FP32_LIMIT)
-        assert server.log.count("a step with the adapters [0, 1, 2, 3]") >= len(REQUESTS) * ranks
+        assert server.log.count("a step with the adapters [0, 1, 2, 3]") >= len(REQUESTS) * tp_size
         assert server.listening_addresses() <= LOOPBACK
 
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from fev4b_vllm.backbone import projection
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.layout import SHORTEST_QUESTION
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.quantized import Int8Backbone
-from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from tests.support.package import ALPHA, RANK, TARGETS, tensor_shapes, text_config
@@ -23,7 +23,7 @@ _DTYPES = torch.int32, torch.int64, torch.bool
 
 def read_package(package, overlays=()):
     """Its shape, its tensors, and those of each adapter."""
-    shape = Shape.of(json.loads((package / "checkpoint/config.json").read_text())["text_config"])
+    shape = BackboneConfig.of(json.loads((package / "checkpoint/config.json").read_text())["text_config"])
     tensors = {}
     for shard in package.glob("checkpoint/model-*.safetensors"):
         tensors |= text_tensors(load_file(shard).items())
@@ -36,28 +36,28 @@ def load_backbone(package, dtype, device="cpu", overlays=(), int8=False):
     return Int8Backbone(shape, weights, calibration=[CALIBRATION]) if int8 else Backbone(shape, weights)
 
 
-def on_each_rank(package, ranks, work):
+def on_each_tp_rank(package, tp_size, work):
     """Threads stand for the ranks of tensor parallelism. `work` gets the arguments of a backbone in FP32."""
     shape, tensors, adapters = read_package(package)
-    shares, meeting = [None] * ranks, threading.Barrier(ranks, timeout=60)
+    shares, meeting = [None] * tp_size, threading.Barrier(tp_size, timeout=60)
 
-    def run(rank):
+    def run(tp_rank):
         def all_reduce(share):
-            shares[rank] = share
+            shares[tp_rank] = share
             meeting.wait()
             total = sum(shares)
             meeting.wait()
             return total
 
-        weights = Weights(tensors, adapters, ALPHA / RANK, torch.device("cpu"), torch.float32, rank, ranks)
+        weights = Weights(tensors, adapters, ALPHA / RANK, torch.device("cpu"), torch.float32, tp_rank, tp_size)
         return work(shape, weights, all_reduce)
 
     unshared = projection._scratch.__wrapped__  # real ranks are processes
-    with mock.patch.object(projection, "_scratch", unshared), ThreadPoolExecutor(ranks) as threads:
-        return list(threads.map(run, range(ranks)))
+    with mock.patch.object(projection, "_scratch", unshared), ThreadPoolExecutor(tp_size) as threads:
+        return list(threads.map(run, range(tp_size)))
 
 
-def empty_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0, device="meta", int8=False):
+def empty_backbone(width, layers, dtype=torch.bfloat16, tp_size=1, overlays=0, device="meta", int8=False):
     config = text_config(width, layers)
     tensors = {
         name: torch.empty(shape, dtype=torch.bfloat16, device=device) for name, shape in tensor_shapes(config).items()
@@ -67,8 +67,8 @@ def empty_backbone(width, layers, dtype=torch.bfloat16, ranks=1, overlays=0, dev
         if (module := name.removesuffix(".weight")).rpartition(".")[2] in TARGETS:
             adapter[f"{module}.lora_A.weight"] = tensor.new_empty(RANK, tensor.shape[1])
             adapter[f"{module}.lora_B.weight"] = tensor.new_empty(tensor.shape[0], RANK)
-    weights = Weights(tensors, [adapter] * (1 + overlays), 1.0, torch.device(device), dtype, ranks=ranks)
-    shape = Shape.of(config)
+    weights = Weights(tensors, [adapter] * (1 + overlays), 1.0, torch.device(device), dtype, tp_size=tp_size)
+    shape = BackboneConfig.of(config)
     return Int8Backbone(shape, weights, calibration=[CALIBRATION]) if int8 else Backbone(shape, weights)
 
 
@@ -77,7 +77,7 @@ def all_read(token_ids, adapter=0):
 
 
 def some_read(token_ids, adapter=0):
-    """As many as the fast core has room for."""
+    """As many as the fused backend has room for."""
     return tagged(token_ids, adapter, range(len(token_ids) - 1, SHORTEST_QUESTION - 2, -SHORTEST_QUESTION))
 
 

@@ -17,9 +17,9 @@ class _Call:
 class FakeDevice:
     """`speed()` is asked throughout a step, for tokens a second. At 0, the device is stuck."""
 
-    def __init__(self, speed, mark=lambda: None):
+    def __init__(self, speed, tick=lambda: None):
         self._speed = speed
-        self._mark = mark
+        self._tick = tick
         self._queue = []
         self._worker = None
 
@@ -57,4 +57,4 @@ class FakeDevice:
             finished += speed * max(seconds, clock() - before) + 1e-9 * bool(speed)
             if int(LAYERS * finished / tokens) > layer:
                 layer = int(LAYERS * finished / tokens)
-                self._mark()
+                self._tick()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fev4b_vllm.engine.child.host import main
 from fev4b_vllm.engine.interface import EngineInfo
-from fev4b_vllm.engine.progress import mark_progress
+from fev4b_vllm.engine.progress import tick
 from fev4b_vllm.serving.watchdog import HEARTBEAT
 from tests.support.fake_device import LAYERS, FakeDevice
 
@@ -33,7 +33,7 @@ class FakeEngine:
         self.max_prompt_tokens = settings.max_model_len or 16384
         self.speed = float(os.environ.get("FAKE_SPEED", 0))
         self.control = Path(os.environ["FAKE_CONTROL"]) if "FAKE_CONTROL" in os.environ else None
-        self.device = FakeDevice(self.present_speed, lambda: mark_progress(0))
+        self.device = FakeDevice(self.present_speed, lambda: tick(0))
         self.tries_fast_path = "FAKE_FAST_START" in os.environ and not settings.eager
 
     async def start(self):
@@ -41,7 +41,7 @@ class FakeEngine:
             self.start_the_fast_path()
         while not self.present_speed():
             await asyncio.sleep(0.01)
-        return EngineInfo("fake", self.speed or 1e6, self.max_prompt_tokens, marks_per_step=LAYERS, numerics=self.dtype)
+        return EngineInfo("fake", self.speed or 1e6, self.max_prompt_tokens, ticks_per_step=LAYERS, numerics=self.dtype)
 
     async def score(self, prompts, replica=None):
         scored = [logits_of(prompt) for prompt in prompts]
@@ -61,7 +61,7 @@ class FakeEngine:
     def start_the_fast_path(self):
         """It blocks the event loop, as vLLM's start does."""
         for _ in range(100):
-            mark_progress(0)
+            tick(0)
             time.sleep(3600 if os.environ["FAKE_FAST_START"] == "hung" else 0.05)
 
     def present_speed(self):

@@ -6,8 +6,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from fev4b_vllm.backbone import int8, weights
-from fev4b_vllm.backbone.plain import PlainCore
 from fev4b_vllm.backbone.projection import Factors
+from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.engine.child import host
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler
 
@@ -22,19 +22,19 @@ match os.environ["FAULT"]:
             inputs = (each.transpose(0, 1)[None] for each in inputs)
             return scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
-        PlainCore.attention = causal
+        ReferenceBackend.attention = causal
     case "adapter":  # loaded, but not in the path that serves
         weights.Factors = lambda a, b: Factors(a, 0 * b)
     case "int8":  # under three bits
         scale = int8._scale
         int8._scale = lambda x: 40 * scale(x)
     case "batch":  # the boundaries between prompts are lost
-        begin = PlainCore.__init__
+        begin = ReferenceBackend.__init__
 
         def as_one_prompt(self, tagged_ids, positions, *rest):
             begin(self, tagged_ids, torch.arange(len(positions), device=positions.device), *rest)
 
-        PlainCore.__init__ = as_one_prompt
+        ReferenceBackend.__init__ = as_one_prompt
     case "tell":  # no fault: it shows which prompts vLLM has really run
         read = OptionPooler.read
 

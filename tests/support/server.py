@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from fev4b_vllm.engine.progress import FOLDER_VARIABLE, last_mark
+from fev4b_vllm.engine.progress import FOLDER_VARIABLE, last_tick
 
 ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, str(ROOT / "server.py")]
@@ -146,7 +146,7 @@ class Server:
         wait_for(lambda: self.metric("fev_queue_requests") + self.metric("fev_running_requests") == count)
 
     def has_marked_progress(self, replica):
-        return last_mark(Path(self.children[0].environ()[FOLDER_VARIABLE]), replica) != 0
+        return last_tick(Path(self.children[0].environ()[FOLDER_VARIABLE]), replica) != 0
 
     def listening_addresses(self):
         processes = [psutil.Process(self.process.pid), *self.children]

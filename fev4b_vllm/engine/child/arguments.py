@@ -4,8 +4,8 @@ from vllm.config import CompilationConfig, KernelConfig, PassConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from fev4b_vllm.backbone.layout import BUCKETS
+from fev4b_vllm.engine.child.families import ModelFamily
 from fev4b_vllm.engine.child.hardware import Device
-from fev4b_vllm.engine.child.kinds import Kind
 from fev4b_vllm.engine.child.local_client import runs_locally
 from fev4b_vllm.engine.child.memory import Lengths
 from fev4b_vllm.model.description import Model
@@ -13,10 +13,10 @@ from fev4b_vllm.settings import EngineSettings
 
 
 def engine_arguments(
-    model: Model, kind: Kind, lengths: Lengths, settings: EngineSettings, device: Device
+    model: Model, family: ModelFamily, lengths: Lengths, settings: EngineSettings, device: Device
 ) -> AsyncEngineArgs:
     # vLLM's own sizes suit decoding, and end at twice --max-num-seqs.
-    graph_sizes = [size for size in BUCKETS if size <= lengths.step] if device.is_gpu and not kind.eager else None
+    graph_sizes = [size for size in BUCKETS if size <= lengths.step] if device.is_gpu and not family.eager else None
     return AsyncEngineArgs(
         model=str(model.weights_dir),
         config_format="hf",
@@ -24,7 +24,7 @@ def engine_arguments(
         skip_tokenizer_init=True,
         runner="pooling",
         convert="none",
-        dtype=kind.dtype,
+        dtype=family.dtype,
         max_model_len=lengths.prompt,
         max_num_batched_tokens=lengths.step,
         max_num_seqs=min(settings.max_num_seqs, lengths.step),  # vLLM refuses more prompts than tokens
@@ -32,13 +32,13 @@ def engine_arguments(
         enable_prefix_caching=False,
         # The host prepares a step while the GPU runs the one before. A chat model's cache holds only one step, and in
         # a process of its own vLLM would then sleep for 1 ms after each step that had no successor.
-        async_scheduling=kind.fast_core and runs_locally(settings),
+        async_scheduling=family.fused_backend and runs_locally(settings),
         gpu_memory_utilization=0.01,  # with the cache's size given, this only sets how much must be free at start
         tensor_parallel_size=settings.tensor_parallel_size,
         data_parallel_size=settings.data_parallel_size,
         distributed_executor_backend=settings.distributed_executor_backend,
         worker_extension_cls="fev4b_vllm.vllm_plugin.worker.Checks",
-        enforce_eager=kind.eager,
+        enforce_eager=family.eager,
         cudagraph_capture_sizes=graph_sizes,
         # The JIT warm-up spends minutes on samplers that we never call. FlashInfer's autotuning and its fused
         # all-reduce download and compile kernels at start-up.
@@ -46,5 +46,5 @@ def engine_arguments(
         compilation_config=CompilationConfig(pass_config=PassConfig(fuse_allreduce_rms=False)),
         disable_log_stats=True,
         use_tqdm_on_load=False,
-        **kind.arguments(lengths.step),
+        **family.arguments(lengths.step),
     )

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Awaitable, Callable, Sequence
 
 from fev4b_vllm.api.answers import softmax
-from fev4b_vllm.engine.child.proof import difference
+from fev4b_vllm.engine.child.parity import difference
 from fev4b_vllm.engine.child.samples import with_whole_readout
 from fev4b_vllm.engine.interface import Drift, Logits
 from fev4b_vllm.errors import TooLossy

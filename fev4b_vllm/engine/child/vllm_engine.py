@@ -16,10 +16,10 @@ from fev4b_vllm.engine.child import hardware
 from fev4b_vllm.engine.child.arguments import engine_arguments
 from fev4b_vllm.engine.child.dispatcher import Dispatcher, tagged_ids
 from fev4b_vllm.engine.child.drift import measure_drift
-from fev4b_vllm.engine.child.kinds import kind_of
+from fev4b_vllm.engine.child.families import family_of
 from fev4b_vllm.engine.child.local_client import LocalClient, runs_locally
 from fev4b_vllm.engine.child.memory import fit_lengths
-from fev4b_vllm.engine.child.proof import Proof
+from fev4b_vllm.engine.child.parity import ParityCheck
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import self_check
 from fev4b_vllm.engine.child.warmup import run_largest_step, tokens_per_second, warm_up
@@ -46,13 +46,15 @@ class VllmEngine:
         else:
             self._device = hardware.find_gpu(settings)
         self._model, self._settings = model, settings
-        self._kind = kind_of(model, settings, self._device)
-        self._lengths = fit_lengths(self._kind.tensor_bytes, self._device, self._kind.max_positions, settings)
-        self.tries_fast_path = self._kind.fast_core
+        self._family = family_of(model, settings, self._device)
+        self._lengths = fit_lengths(self._family.tensor_bytes, self._device, self._family.max_positions, settings)
+        self.tries_fast_path = self._family.fused_backend
         if self.tries_fast_path:
             # vLLM then captures a whole forward pass as one graph, and leaves compiling to us.
             os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
-        self._config = engine_arguments(model, self._kind, self._lengths, settings, self._device).create_engine_config()
+        self._config = engine_arguments(
+            model, self._family, self._lengths, settings, self._device
+        ).create_engine_config()
         self._samples = Samples(builder_for(model))
 
     async def start(self) -> EngineInfo:
@@ -72,13 +74,15 @@ class VllmEngine:
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
         return await self._vllm.score(prompts, replica, in_one_step=True)
 
-    async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
-        ranks: list[Logits] = await self._vllm.ask_workers("score_directly", tagged_ids(prompt), prompt.positions, fast)
-        return ranks[0]
+    async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
+        replies: list[Logits] = await self._vllm.ask_workers(
+            "score_directly", tagged_ids(prompt), prompt.positions, fused
+        )
+        return replies[0]
 
     async def unquantized_logits(self) -> Logits:
-        ranks: list[Logits] = await self._vllm.ask_workers("unquantized_logits")
-        return ranks[0]
+        replies: list[Logits] = await self._vllm.ask_workers("unquantized_logits")
+        return replies[0]
 
     async def scale_adapters(self, adapters: list[int], factor: float) -> None:
         await self._vllm.ask_workers("scale_adapters", adapters, factor)
@@ -93,22 +97,22 @@ class VllmEngine:
         self._vllm.close()
 
     async def _start(self) -> EngineInfo:
-        kind, lengths, replicas = self._kind, self._lengths, self._settings.data_parallel_size
-        logger.info("Starting vLLM%s", "" if kind.eager else "; a first start compiles for minutes")
+        family, lengths, replicas = self._family, self._lengths, self._settings.data_parallel_size
+        logger.info("Starting vLLM%s", "" if family.eager else "; a first start compiles for minutes")
         self._vllm = Dispatcher(self._start_vllm(), lengths.prompt, takes_tags=self._model.readout is not None)
         if unloaded := min(itertools.chain(*await self._vllm.ask_workers("unloaded_parameters")), default=None):
             raise files.damaged(self._model.weights_dir, f"lacks a tensor for {unloaded}")
-        # The plain core's drift widens the comparison. The fast core's own would widen it by any fault that it has.
-        drift = await self._measure_drift(fast=False) if self._settings.quantization == "int8" else None
-        parity = await self._compare_cores(drift or Drift()) if kind.fast_core else None
-        if drift and kind.fast_core:
-            drift = await self._measure_drift(fast=True)
+        # The parity limit grows with the reference backend's drift. The fused backend's drift would include its faults.
+        drift = await self._measure_drift(fused=False) if self._settings.quantization == "int8" else None
+        parity = await self._check_parity(drift or Drift()) if family.fused_backend else None
+        if drift and family.fused_backend:
+            drift = await self._measure_drift(fused=True)
         speed = sum([await self._check_and_time(replica, drift) for replica in range(replicas)])
         devices = f"{self._settings.workers} x {self._device.name}"
-        summary = f"{devices}, {self._settings.quantization or kind.dtype}, {kind.execution}"
-        numerics = "+".join(filter(None, [kind.dtype, self._settings.quantization]))
-        marks = kind.marks_per_step
-        return EngineInfo(summary, speed, lengths.prompt, replicas, marks, numerics, parity=parity, drift=drift)
+        summary = f"{devices}, {self._settings.quantization or family.dtype}, {family.execution}"
+        numerics = "+".join(filter(None, [family.dtype, self._settings.quantization]))
+        ticks = family.ticks_per_step
+        return EngineInfo(summary, speed, lengths.prompt, replicas, ticks, numerics, parity=parity, drift=drift)
 
     def _start_vllm(self) -> EngineCoreClient:
         configure_logging_if_needed(self._config.logging_config)
@@ -116,37 +120,39 @@ class VllmEngine:
             return LocalClient(self._config)
         return EngineCoreClient.make_async_mp_client(self._config, Executor.get_class(self._config), log_stats=False)
 
-    async def _measure_drift(self, fast: bool) -> Drift:
+    async def _measure_drift(self, fused: bool) -> Drift:
         logger.info("Measuring what INT8 does to the answers")
 
         async def score(probe: Prompt) -> Logits:
-            return (await self.score_in_one_step([probe], 0))[0] if fast else await self.score_directly(probe, fast)
+            return (await self.score_in_one_step([probe], 0))[0] if fused else await self.score_directly(probe, fused)
 
         unquantized = await self.unquantized_logits()
         try:
             drift = await measure_drift(score, self._samples.probes(), unquantized, self._model.temperature)
         except TooLossy:
-            if fast:
-                raise FastPathFailed("INT8 changes the answers too much on it, though not on the plain core.") from None
+            if fused:
+                raise FastPathFailed("INT8 changes the answers too much, but only on the fused backend.") from None
             raise
-        logger.info("On the %s core, INT8 %s", "fast" if fast else "plain", drift)
+        logger.info("On the %s backend, INT8 %s", "fused" if fused else "reference", drift)
         return drift
 
-    async def _compare_cores(self, drift: Drift) -> Parity:
-        logger.info("Checking the fast core against the plain one")
+    async def _check_parity(self, drift: Drift) -> Parity:
+        logger.info("Checking the fused backend against the reference backend")
         samples, lengths = self._samples, self._lengths
         subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
         subject = replace(subject, adapter=len(self._model.overlays))  # so that its steps mix two adapters
         buckets = self._config.compilation_config.cudagraph_capture_sizes
         replicas = range(self._settings.data_parallel_size)
-        proofs = [Proof(self, subject, other, buckets, lengths.step, replica, drift.logits) for replica in replicas]
-        found = [await proof.run() for proof in proofs]
+        checks = [
+            ParityCheck(self, subject, other, buckets, lengths.step, replica, drift.logits) for replica in replicas
+        ]
+        found = [await check.run() for check in checks]
         difference, noise = max(each.difference for each in found), max(each.noise for each in found)
-        logger.info("The cores agree: logits differ by at most %.1f%% of their spread", 100 * difference)
+        logger.info("The backends agree: logits differ by at most %.1f%% of their spread", 100 * difference)
         if noise:
             logger.warning(
-                "Two identical runs of the fast core gave logits that differ by %.2g%% of their spread. They should be "
-                "equal, so a kernel may have a race on this card. Please report this; --enforce-eager avoids them.",
+                "Two identical runs of the fused backend gave logits that differ by %.2g%% of their spread. They should "
+                "be equal, so a kernel may have a race on this card. Please report this; --enforce-eager avoids them.",
                 100 * noise,
             )
         return replace(found[0], difference=difference, noise=noise)

@@ -42,7 +42,7 @@ def _engine(engine: Mapping[str, Any] | None) -> Iterator[Line]:
     if parity := engine["parity"]:
         margin = f"{parity['difference']:.1%} of the logits' spread, and the limit is {parity['limit']:.0%}"
         repeats = f"differ by {parity['noise']:.3%}, and should not" if parity["noise"] else "are equal"
-        yield "parity", f"the fast core differs from the plain one by {margin}; identical runs {repeats}"
+        yield "parity", f"the fused backend differs from the reference backend by {margin}; identical runs {repeats}"
     if drift := engine["drift"]:
         yield "int8", f"it {Drift(**drift)}"
 

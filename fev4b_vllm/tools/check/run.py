@@ -70,7 +70,7 @@ async def _start(decider: Decider, report: dict[str, Any]) -> None:
         "fast_path_failure": info.fast_path_failure,
     }
     if info.fast_path_failure:
-        report["problems"].append(f"The fast path failed, so the plain core serves: {info.fast_path_failure}")
+        report["problems"].append(f"The fast path failed, so the reference backend serves: {info.fast_path_failure}")
 
 
 async def _compare(decider: Decider, replays: Sequence[Replay], report: dict[str, Any]) -> None:

@@ -58,35 +58,35 @@ def tell_of_overlapping_steps():
 
 
 def put_in(fault):
-    from fev4b_vllm.backbone import fast, layout
+    from fev4b_vllm.backbone import fused, layout
 
     if fault == "stale padding":
         layout.sequence_starts = lambda positions, padding: (positions == 0) & ~padding
-    elif fault == "hang":  # in the proof's first check, as a kernel that never ends would
-        attend = fast.FastCore.attention
-        fast.FastCore.attention = lambda core, *inputs, **k: (
-            signal.pause() if len(inputs[0]) == 200 else attend(core, *inputs, **k)
+    elif fault == "hang":  # in the parity check's first check, as a kernel that never ends would
+        attend = fused.FusedBackend.attention
+        fused.FusedBackend.attention = lambda backend, *inputs, **k: (
+            signal.pause() if len(inputs[0]) == 200 else attend(backend, *inputs, **k)
         )
-    elif fault == "crash":  # in the proof's first check. As an illegal memory access does, it ends the process.
-        attend = fast.FastCore.attention
-        fast.FastCore.attention = lambda core, *inputs, **k: (
-            os._exit(1) if len(inputs[0]) == 200 else attend(core, *inputs, **k)
+    elif fault == "crash":  # in the parity check's first check. As an illegal memory access does, it ends the process.
+        attend = fused.FusedBackend.attention
+        fused.FusedBackend.attention = lambda backend, *inputs, **k: (
+            os._exit(1) if len(inputs[0]) == 200 else attend(backend, *inputs, **k)
         )
 
 
 def keep_the_graphs_in_fp32():
-    """The product leaves FP32 to the plain core. This runs its BF16 code in FP32, where a small error shows."""
+    """The product leaves FP32 to the reference backend. This runs its BF16 code in FP32, where a small error shows."""
     from fev4b_vllm.backbone import weights
-    from fev4b_vllm.engine.child.kinds import Decision
+    from fev4b_vllm.engine.child.families import DecisionFamily
 
-    set_up = Decision.__init__
+    set_up = DecisionFamily.__init__
 
-    def with_the_fast_core(kind, *arguments):
-        set_up(kind, *arguments)
-        kind.fast_core, kind.eager, kind.execution = True, False, "fast core in CUDA graphs"
+    def with_the_fused_backend(family, *arguments):
+        set_up(family, *arguments)
+        family.fused_backend, family.eager, family.execution = True, False, "fused backend in CUDA graphs"
 
-    Decision.__init__ = with_the_fast_core
-    weights.WidenedProjection = lambda base, adapters: weights.FoldedProjection(base.float(), adapters)
+    DecisionFamily.__init__ = with_the_fused_backend
+    weights.UpcastProjection = lambda base, adapters: weights.ConcatLoraProjection(base.float(), adapters)
     kernels.ATTENTION_DTYPE = torch.float32
 
 

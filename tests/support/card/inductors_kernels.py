@@ -1,6 +1,6 @@
 """`python -m tests.support.card.inductors_kernels PACKAGE [int8]`: Inductor's CUDA code, in Triton's interpreter.
 
-It prints how far the fast core's states are from the plain core's, in steps of two lengths that share one compilation.
+It prints how far the two backends' states are apart, in steps of two lengths that share one compilation.
 """
 
 import sys
@@ -50,13 +50,13 @@ def main(package, int8):
     interpret_inductors_kernels()
 
     from fev4b_vllm.backbone import weights
-    from fev4b_vllm.backbone.fast import FastCore
-    from fev4b_vllm.backbone.plain import PlainCore
+    from fev4b_vllm.backbone.fused import FusedBackend
+    from fev4b_vllm.backbone.reference import ReferenceBackend
     from fev4b_vllm.backbone.tags import is_read
     from tests.support.backbone import load_backbone, some_read, step
 
     # The product's BF16 code in FP32, where a small error shows.
-    weights.WidenedProjection = lambda base, adapters: weights.FoldedProjection(base.float(), adapters)
+    weights.UpcastProjection = lambda base, adapters: weights.ConcatLoraProjection(base.float(), adapters)
     kernels.ATTENTION_DTYPE = torch.float32
     backbone = load_backbone(package, torch.float32, overlays=[package.parent / "overlay"], int8=int8)
     with torch.inference_mode():
@@ -64,7 +64,7 @@ def main(package, int8):
             prompts = [some_read(list(range(n, n + length)), n % 2) for n, length in enumerate(lengths)]
             inputs = step(prompts, tokens)
             reads = is_read(inputs[0]) & ~inputs[2]
-            found, expected = (backbone(*inputs, core) for core in (FastCore, PlainCore))
+            found, expected = (backbone(*inputs, backend) for backend in (FusedBackend, ReferenceBackend))
             assert found[~reads].isnan().all()
             print(((found - expected).norm(dim=1) / expected.norm(dim=1))[reads].max().item())
 

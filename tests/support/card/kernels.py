@@ -1,4 +1,4 @@
-"""What stands in for the fast core's kernels."""
+"""What stands in for the fused backend's kernels."""
 
 import dataclasses
 import functools
@@ -45,16 +45,16 @@ _library.impl("_flash_attention_forward", _flash_attention, "CPU")
 
 def compile_with(backend):
     """The product's own call of torch.compile, with another backend."""
-    from fev4b_vllm.backbone import fast
+    from fev4b_vllm.backbone import fused
 
-    compiled = fast._compiled
+    compiled = fused._compiled
 
     @functools.cache
     def with_backend(method):
         with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend=backend)):
             return as_launch(compiled(method))
 
-    fast._compiled = with_backend
+    fused._compiled = with_backend
 
 
 def as_on_a_gpu(capability, backend="eager"):
@@ -121,18 +121,18 @@ def interpret_triton(capability):
 
 def quick_delta_rule(patch=setattr):
     """In fla's place, for tests that need many steps. Like it, this leaves rows outside all sequences undefined."""
-    from fev4b_vllm.backbone import fast
-    from fev4b_vllm.backbone.plain import PlainCore
+    from fev4b_vllm.backbone import fused
+    from fev4b_vllm.backbone.reference import ReferenceBackend
 
-    def forward(query, key, value, elapsed, beta, boundaries, *_):
+    def forward(query, key, value, elapsed, beta, cu_seqlens, *_):
         output = torch.full_like(value, torch.nan)
-        for start, end in itertools.pairwise(boundaries.tolist()):
+        for start, end in itertools.pairwise(cu_seqlens.tolist()):
             if end > start:
-                chunks = elapsed[0, start:end].split(fast.CHUNK)
+                chunks = elapsed[0, start:end].split(fused.CHUNK)
                 log_decay = torch.cat([each.diff(dim=0, prepend=each[:1] * 0) for each in chunks]) * math.log(2)
-                alone = PlainCore(*step([[0] * (end - start)]))
+                alone = ReferenceBackend(*step([[0] * (end - start)]))
                 inputs = (each[0, start:end] for each in (query, key, value))
                 output[0, start:end] = alone.delta_rule(*inputs, log_decay, beta[0, start:end])
         return output
 
-    patch(fast, "fla_delta_rule", as_launch(forward))
+    patch(fused, "fla_delta_rule", as_launch(forward))

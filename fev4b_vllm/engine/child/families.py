@@ -1,4 +1,4 @@
-"""The two kinds of model, and all that differs between them when vLLM is set up."""
+"""The two model families, and all that differs between them when vLLM is set up."""
 
 import math
 import re
@@ -10,11 +10,11 @@ from transformers import AutoConfig
 from vllm.config import AttentionConfig
 from vllm.config.model import MODEL_ARCH_CONFIG_CONVERTORS, ModelArchConfigConvertorBase
 
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.quantized import Int8Backbone
-from fev4b_vllm.backbone.shape import Shape
 from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.backbone.weights import Weights, WeightsError, text_tensors
 from fev4b_vllm.engine.child.hardware import Device
@@ -31,13 +31,13 @@ _ALLOCATOR_SLACK = 1.25
 _FIRST_MAMBA = ("mamba", "falcon_mamba", "jamba")  # model types whose scan has only a CUDA kernel
 
 
-class Kind(Protocol):
+class ModelFamily(Protocol):
     dtype: str
     eager: bool
-    fast_core: bool
+    fused_backend: bool
     execution: str  # for the summary
     max_positions: float  # infinite if the model has no limit
-    marks_per_step: int
+    ticks_per_step: int
 
     def tensor_bytes(self, step_tokens: int) -> int:
         """What one worker's tensors take: at most, for our backbone, and roughly, for a chat model."""
@@ -45,10 +45,10 @@ class Kind(Protocol):
     def arguments(self, step_tokens: int) -> dict[str, Any]: ...
 
 
-def kind_of(model: Model, settings: EngineSettings, device: Device) -> Kind:
+def family_of(model: Model, settings: EngineSettings, device: Device) -> ModelFamily:
     if model.readout and model.shape:
-        return Decision(model, model.readout, model.shape, settings, device)
-    return Chat(model, settings, device)
+        return DecisionFamily(model, model.readout, model.shape, settings, device)
+    return ChatFamily(model, settings, device)
 
 
 def _dtype(settings: EngineSettings, device: Device) -> str:
@@ -57,42 +57,46 @@ def _dtype(settings: EngineSettings, device: Device) -> str:
     return "bfloat16" if device.has_bf16 else "float32"
 
 
-class Decision:
+class DecisionFamily:
     """Fev or a bare checkpoint, on our backbone."""
 
-    def __init__(self, model: Model, readout: Readout, shape: Shape, settings: EngineSettings, device: Device) -> None:
+    def __init__(
+        self, model: Model, readout: Readout, config: BackboneConfig, settings: EngineSettings, device: Device
+    ) -> None:
         if settings.quantization == "fp8":
             raise StartupError("--quantization=fp8 is for chat models only. Use int8, or leave it out.")
         if settings.dtype == "float16":
             raise StartupError("--dtype=float16 can overflow in this model. Use bfloat16 or float32.")
-        if not shape.splits_into(settings.tensor_parallel_size):
-            sizes = ", ".join(str(ranks) for ranks in range(1, 17) if shape.splits_into(ranks))
+        if not config.splits_into(settings.tensor_parallel_size):
+            sizes = ", ".join(str(tp_size) for tp_size in range(1, 17) if config.splits_into(tp_size))
             raise StartupError(f"--tensor-parallel-size must divide this model's heads. Use one of {sizes}.")
-        self._model, self._readout, self._shape, self._ranks = model, readout, shape, settings.tensor_parallel_size
+        self._model, self._readout, self._config, self._tp_size = model, readout, config, settings.tensor_parallel_size
         self._int8 = settings.quantization == "int8"
         self.dtype = _dtype(settings, device)
-        self.fast_core = device.is_gpu and self.dtype == "bfloat16" and not settings.eager
-        self.eager = not self.fast_core
-        self.execution = "fast core in CUDA graphs" if self.fast_core else "plain core"
-        self.max_positions: float = shape.max_positions
-        self.marks_per_step = len(shape.layer_types)
+        self.fused_backend = device.is_gpu and self.dtype == "bfloat16" and not settings.eager
+        self.eager = not self.fused_backend
+        self.execution = "fused backend in CUDA graphs" if self.fused_backend else "reference backend"
+        self.max_positions: float = config.max_position_embeddings
+        self.ticks_per_step = len(config.layer_types)
         self._weight_bytes = sum(parameter.nbytes for parameter in self._without_values().parameters())
 
     def tensor_bytes(self, step_tokens: int) -> int:
         # The graphs keep the memory of their largest step for themselves.
-        steps = [step_tokens, min(step_tokens, BUCKETS[-1])] if self.fast_core else [step_tokens]
+        steps = [step_tokens, min(step_tokens, BUCKETS[-1])] if self.fused_backend else [step_tokens]
         dtype = getattr(torch, self.dtype)
-        working = sum(step_bytes(self._shape, each, dtype, self._ranks, self.fast_core, self._int8) for each in steps)
+        working = sum(
+            step_bytes(self._config, each, dtype, self._tp_size, self.fused_backend, self._int8) for each in steps
+        )
         return self._weight_bytes + int(_ALLOCATOR_SLACK * working)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
         adapters = [variant.adapter for variant in self._model.variants if variant.adapter]
         ours = {
-            "shape": asdict(self._shape),
+            "config": asdict(self._config),
             "readout": str(self._readout.path),
             "adapters": [str(each.path) for each in adapters],
             "lora_scale": adapters[0].scale if adapters else 0.0,  # every overlay has the released adapter's config
-            "fast_core": self.fast_core,
+            "fused_backend": self.fused_backend,
             "int8": self._int8_samples() if self._int8 else None,
         }
         return {
@@ -118,17 +122,19 @@ class Decision:
         stored = files.tensor_shapes(self._model.adapter.path) if self._model.adapter else {}
         factors = {name: torch.empty(shape, device="meta") for name, shape in adapter.under_bare_names(stored).items()}
         adapters = [factors] * len(self._model.variants)
-        weights = Weights(tensors, adapters, 1.0, torch.device("meta"), getattr(torch, self.dtype), ranks=self._ranks)
+        weights = Weights(
+            tensors, adapters, 1.0, torch.device("meta"), getattr(torch, self.dtype), tp_size=self._tp_size
+        )
         try:
-            return (Int8Backbone if self._int8 else Backbone)(self._shape, weights)
+            return (Int8Backbone if self._int8 else Backbone)(self._config, weights)
         except WeightsError as error:
             raise files.damaged(self._model.weights_dir, str(error)) from None
 
 
-class Chat:
+class ChatFamily:
     """A chat model, on vLLM's own layers."""
 
-    fast_core = False
+    fused_backend = False
 
     def __init__(self, model: Model, settings: EngineSettings, device: Device) -> None:
         if settings.quantization == "int8":
@@ -146,11 +152,11 @@ class Chat:
         self.dtype = _dtype(settings, device)
         self.eager = not device.is_gpu if settings.eager is None else settings.eager
         self.execution = "eager" if self.eager else "compiled"
-        self.marks_per_step: int = self._sizes.total_num_hidden_layers if self.eager else 1
+        self.ticks_per_step: int = self._sizes.total_num_hidden_layers if self.eager else 1
         self._itemsize: int = getattr(torch, self.dtype).itemsize
         tensors = files.weight_headers(model.weights_dir)
         in_bf16 = all(dtype == "BF16" for dtype, _ in tensors)
-        self._widened = self.dtype == "float32" and in_bf16 and self.eager and not settings.quantization
+        self._upcast = self.dtype == "float32" and in_bf16 and self.eager and not settings.quantization
         self._weight_bytes = sum(math.prod(shape) * self._loaded_bits(dtype, shape) for dtype, shape in tensors) // 8
 
     def tensor_bytes(self, step_tokens: int) -> int:
@@ -165,7 +171,7 @@ class Chat:
             "hf_overrides": {"head_dtype": "model"},
             "model_class_overrides": {architecture: f"{chat_model.__name__}:{architecture}"},
             "worker_cls": "fev4b_vllm.vllm_plugin.chat_worker.ChatWorker",
-            "additional_config": {"fev4b": {"widened": self._widened}},
+            "additional_config": {"fev4b": {"upcast": self._upcast}},
             "quantization": self._settings.quantization,
             "kv_cache_memory_bytes": self._cache_bytes(step_tokens),
             **self._without_flashinfer(),
@@ -173,7 +179,7 @@ class Chat:
 
     def _loaded_bits(self, dtype: str, shape: list[int]) -> int:
         """For each element of a stored tensor."""
-        if self._widened or dtype not in ("BF16", "F16", "F32", "F64"):
+        if self._upcast or dtype not in ("BF16", "F16", "F32", "F64"):
             return int(bits[0]) if (bits := re.search(r"\d+", dtype)) else 8  # as it is stored
         is_linear_layer = len(shape) > 1 and shape[0] < self._sizes.vocab_size  # not the embeddings or the LM head
         return 8 if self._settings.quantization and is_linear_layer else 8 * self._itemsize

@@ -1,4 +1,4 @@
-"""Holds the fast core against the plain one, on the user's GPU and weights, in each way that a step can run."""
+"""Holds the fused backend against the reference one, on the user's GPU and weights, in each way that a step can run."""
 
 import asyncio
 import math
@@ -14,26 +14,26 @@ from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.prompt import Prompt
 
 # Both limits are shares of the spread of the logits, over the whole readout.
-CORES_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures by how much, on trained weights
+BACKENDS_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures by how much, on trained weights
 REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only what lies around them changed
 
 _PADDING = 3  # tokens left free in each bucket
 _OVERLAP_SECONDS = 0.002  # long enough for a step to begin, and too short for the largest to end
 
 
-class ProvenEngine(Protocol):
+class ParityEngine(Protocol):
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
         """As a caller's prompts are: padded and replayed if they fit a bucket."""
 
-    async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
+    async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
         """By one call of the backbone: no scheduler, padding or graph."""
 
 
 @dataclass
-class Proof:
+class ParityCheck:
     """`subject` and `other` are unlike prompts of the greatest length. Shorter ones are cut from their ends."""
 
-    engine: ProvenEngine
+    engine: ParityEngine
     subject: Prompt
     other: Prompt
     buckets: Sequence[int]
@@ -43,7 +43,7 @@ class Proof:
 
     @property
     def limit(self) -> float:
-        return math.hypot(CORES_MAY_DIFFER, 1.5 * self.drift)  # independent errors add as squares
+        return math.hypot(BACKENDS_MAY_DIFFER, 1.5 * self.drift)  # independent errors add as squares
 
     async def run(self) -> Parity:
         """Raises `FastPathFailed` at the first difference that is too large."""
@@ -52,22 +52,22 @@ class Proof:
         await self._overlapped()
         for bucket in sorted(self.buckets, reverse=True):  # so that each is padded with what a longer step left
             if bucket - _PADDING >= SHORTEST_PROMPT:
-                differences.append(await self._against_plain("replayed", self._filling(bucket - _PADDING)))
+                differences.append(await self._against_reference("replayed", self._filling(bucket - _PADDING)))
         longest = [self.subject] * math.ceil((max(self.buckets) + 1) / len(self.subject.token_ids))
         if _tokens(longest) <= self.step_tokens:
-            differences.append(await self._against_plain("above the largest bucket", longest))
+            differences.append(await self._against_reference("above the largest bucket", longest))
         return Parity(max(differences), self.limit, noise)
 
     async def _not_replayed(self) -> float:
         prompt = _end_of(self.subject, 200)
-        plain, fast = [await self.engine.score_directly(prompt, fast) for fast in (False, True)]
-        return _require("not replayed", [prompt], difference(plain, fast), self.limit)
+        reference, fused = [await self.engine.score_directly(prompt, fused) for fused in (False, True)]
+        return _require("not replayed", [prompt], difference(reference, fused), self.limit)
 
-    async def _against_plain(self, check: str, prompts: list[Prompt]) -> float:
+    async def _against_reference(self, check: str, prompts: list[Prompt]) -> float:
         differences = []
-        for prompt, fast in zip(prompts, await self._step(prompts), strict=True):
-            plain = await self.engine.score_directly(prompt, fast=False)
-            differences.append(_require(check, prompts, difference(plain, fast), self.limit))
+        for prompt, fused in zip(prompts, await self._step(prompts), strict=True):
+            reference = await self.engine.score_directly(prompt, fused=False)
+            differences.append(_require(check, prompts, difference(reference, fused), self.limit))
         return max(differences)
 
     async def _padding_after_longer_steps(self) -> float:

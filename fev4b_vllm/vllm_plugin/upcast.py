@@ -9,18 +9,18 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
-from fev4b_vllm.backbone.projection import widened_linear
+from fev4b_vllm.backbone.projection import upcast_linear
 
 # Nearly all of a model. Others, such as routers, may use their weight without `apply`.
 _LARGE_LAYERS = (QKVParallelLinear, MergedColumnParallelLinear, RowParallelLinear)
 
 
-class _Widened(UnquantizedLinearMethod):
+class _UpcastLinearMethod(UnquantizedLinearMethod):
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         """vLLM would repack the weight for its own product."""
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = widened_linear(x, layer.weight)
+        output = upcast_linear(x, layer.weight)
         return output if bias is None else output.add_(bias)
 
 
@@ -31,4 +31,4 @@ def keep_matrices_in_bf16(model: nn.Module) -> None:
         # Mamba2's convolution is of these types too, but is read through a view of its first weight.
         if is_large and layer.weight.ndim == 2:
             layer.weight.data = torch.empty_like(layer.weight, dtype=torch.bfloat16)
-            layer.quant_method = _Widened()
+            layer.quant_method = _UpcastLinearMethod()

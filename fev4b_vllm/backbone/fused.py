@@ -1,4 +1,4 @@
-"""The fast core: library kernels on CUDA, in BF16. This is all of the forward pass that a CPU doesn't run.
+"""The fused backend: library kernels on CUDA, in BF16. This is all of the forward pass that a CPU doesn't run.
 
 Up to the largest bucket, nothing here waits for the device, and every shape and grid depends on the token count alone.
 So one CUDA graph serves every step of a bucket, whatever prompts it holds.
@@ -18,27 +18,27 @@ from fla.ops.gated_delta_rule.chunk_fwd_intra import chunk_gated_delta_rule_fwd_
 from fla.ops.utils.index import prepare_chunk_indices_static
 from torch import Tensor
 
-from fev4b_vllm.backbone.core import Core, Result
-from fev4b_vllm.backbone.layout import BUCKETS, device_boundaries, host_boundaries, most_reads, read_layout
+from fev4b_vllm.backbone.backend import Backend, Result
+from fev4b_vllm.backbone.layout import BUCKETS, device_cu_seqlens, host_cu_seqlens, most_reads, read_layout
 
 CHUNK = 64
 _WINDOW = 128  # a chunk would do, but a sum that is as long as a head joins the kernel that normalises the heads
 
 
-class FastCore(Core):
+class FusedBackend(Backend):
     gates_look_back = CHUNK - 1
 
-    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, slab: float = math.inf) -> None:
-        self.slab = slab
-        self.positions, self._boundaries = self.call(_sequences, positions, padding)
+    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, token_chunk: float = math.inf) -> None:
+        self.token_chunk = token_chunk
+        self.positions, self._cu_seqlens = self.call(_sequences, positions, padding)
         self._longest = max(len(positions), 2)  # at 1, FlashAttention would expect a token in every slot
         if len(positions) > BUCKETS[-1]:  # no graph holds it, so wait once, and spare the kernels their empty slots
             # One empty sequence stays, since Dynamo would compile `_tables` again for a single sequence.
-            ends = [*host_boundaries(positions, padding), len(positions)]
-            self._boundaries = torch.tensor(ends, dtype=torch.int32, device=positions.device)
+            ends = [*host_cu_seqlens(positions, padding), len(positions)]
+            self._cu_seqlens = torch.tensor(ends, dtype=torch.int32, device=positions.device)
             self._longest = max(end - start for start, end in itertools.pairwise(ends))
-        tables = self.call(_tables, tagged_ids, padding, self._boundaries)
-        self._chunks, self._chunk_offsets, self.read_tokens, self.read_slots, self._read_boundaries = tables
+        tables = self.call(_tables, tagged_ids, padding, self._cu_seqlens)
+        self._chunks, self._chunk_offsets, self.read_tokens, self.read_slots, self._read_cu_seqlens = tables
 
     def call(self, function: Callable[..., Result], *inputs: Any) -> Result:
         for each in inputs:
@@ -60,7 +60,7 @@ class FastCore(Core):
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         inputs = (each.contiguous()[None] for each in (query, key, value, log_decay, beta))
-        return fla_delta_rule(*inputs, self._boundaries, self._chunks, self._chunk_offsets)[0]
+        return fla_delta_rule(*inputs, self._cu_seqlens, self._chunks, self._chunk_offsets)[0]
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, at_reads: bool = False) -> Tensor:
         # The FlashAttention behind torch's `varlen_attn`, whose own signature changes between releases.
@@ -68,8 +68,8 @@ class FastCore(Core):
             query,
             key,
             value,
-            cum_seq_q=self._read_boundaries if at_reads else self._boundaries,
-            cum_seq_k=self._boundaries,
+            cum_seq_q=self._read_cu_seqlens if at_reads else self._cu_seqlens,
+            cum_seq_k=self._cu_seqlens,
             max_q=len(query) if at_reads else self._longest,
             max_k=self._longest,
             dropout_p=0.0,
@@ -81,8 +81,8 @@ class FastCore(Core):
 
 def fla_delta_rule(*inputs: Tensor) -> Tensor:
     """The stages of fla's `chunk_gated_delta_rule_fwd` that follow its sum of the decay, under its own names."""
-    q, k, v, g, beta, boundaries, chunks, chunk_offsets = inputs
-    shared = {"k": k, "g": g, "cu_seqlens": boundaries, "chunk_indices": chunks, "chunk_size": CHUNK}
+    q, k, v, g, beta, cu_seqlens, chunks, chunk_offsets = inputs
+    shared = {"k": k, "g": g, "cu_seqlens": cu_seqlens, "chunk_indices": chunks, "chunk_size": CHUNK}
     w, u, _ = chunk_gated_delta_rule_fwd_intra(v=v, beta=beta, use_graph=True, **shared)
     h, v_new, _ = chunk_gated_delta_rule_fwd_h(w=w, u=u, chunk_offsets=chunk_offsets, **shared)
     del w, u  # so that the output can take their memory
@@ -91,15 +91,15 @@ def fla_delta_rule(*inputs: Tensor) -> Tensor:
 
 def _sequences(positions: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
     """The padding gets the positions of a prompt, so that it computes finite numbers as one does."""
-    return torch.where(padding, padding.cumsum(0) - 1, positions), device_boundaries(positions, padding)
+    return torch.where(padding, padding.cumsum(0) - 1, positions), device_cu_seqlens(positions, padding)
 
 
-def _tables(tagged_ids: Tensor, padding: Tensor, boundaries: Tensor) -> tuple[Tensor, ...]:
+def _tables(tagged_ids: Tensor, padding: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, ...]:
     """fla's chunk indices and offsets, which it would build again in each layer, and the layout of the reads."""
     tokens = len(tagged_ids)
-    most_chunks = (tokens + CHUNK - 1) // CHUNK + len(boundaries) - 2
-    chunks = prepare_chunk_indices_static(boundaries, CHUNK, most_chunks)
-    return *chunks, *read_layout(tagged_ids, padding, boundaries, most_reads(tokens))
+    most_chunks = (tokens + CHUNK - 1) // CHUNK + len(cu_seqlens) - 2
+    chunks = prepare_chunk_indices_static(cu_seqlens, CHUNK, most_chunks)
+    return *chunks, *read_layout(tagged_ids, padding, cu_seqlens, most_reads(tokens))
 
 
 @functools.cache

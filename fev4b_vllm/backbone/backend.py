@@ -1,4 +1,4 @@
-"""The seam between the model and the way it is computed. `plain.py` and `fast.py` are its two sides."""
+"""The seam between the model and the way it is computed. `reference.py` and `fused.py` are its two sides."""
 
 import itertools
 import math
@@ -11,27 +11,27 @@ from torch import Tensor
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 
-class Core(ABC):
+class Backend(ABC):
     """Made for one step: prompts laid end to end, and then padding. Every tensor's first dimension is the token."""
 
     positions: Tensor
     read_tokens: Tensor  # for each slot, the token that is read there. Spare slots, at the end, hold any token.
     read_slots: Tensor  # for each token, its slot, or -1 if it isn't read
     gates_look_back = 0  # tokens, in `gates`
-    slab: float  # the most tokens that `tokenwise` takes at a time, which bounds the memory of temporaries
+    token_chunk: float  # the most tokens that `tokenwise` takes at a time, which bounds the memory of temporaries
 
     @abstractmethod
-    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, slab: float = math.inf) -> None:
+    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, token_chunk: float = math.inf) -> None:
         """`padding` is a mask."""
 
     def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
         """Calls a module's method whose result for a token depends only on it and the `looks_back` before it."""
         tokens = len(inputs[0])
-        if tokens <= self.slab:
+        if tokens <= self.token_chunk:
             return self.call(function, *inputs)
-        slabs = math.ceil(tokens / self.slab)
+        chunks = math.ceil(tokens / self.token_chunk)
         outputs: list[Tensor] = []
-        for start, end in itertools.pairwise(tokens * index // slabs for index in range(slabs + 1)):
+        for start, end in itertools.pairwise(tokens * index // chunks for index in range(chunks + 1)):
             overlap = min(looks_back, start)
             result = self.call(function, *(_rows(each, start - overlap, end) for each in inputs))
             parts = result if isinstance(result, tuple) else (result,)

@@ -1,4 +1,4 @@
-"""The plain core: torch alone, on any device, a piece at a time. It serves CPUs, and judges the fast core."""
+"""The reference backend: torch alone, on any device, a piece at a time. It serves CPUs and parity checks."""
 
 import itertools
 import math
@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from fev4b_vllm.backbone.core import Core, Result
-from fev4b_vllm.backbone.layout import host_boundaries, read_layout
+from fev4b_vllm.backbone.backend import Backend, Result
+from fev4b_vllm.backbone.layout import host_cu_seqlens, read_layout
 from fev4b_vllm.backbone.tags import is_read
 
 # In tokens. They bound the memory that temporaries take, whatever the step's length.
-SLAB = 512
+TOKEN_CHUNK = 512
 QUERY_BLOCK = 256
 _CPU_CHUNK, _GPU_CHUNK = 16, 64  # short ones take less arithmetic, and long ones fewer launches
 _CHUNKS_AT_ONCE = 8
@@ -24,13 +24,13 @@ _CHUNKS_AT_ONCE = 8
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class PlainCore(Core):
-    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, slab: float = math.inf) -> None:
-        self.positions, self.slab = positions, min(slab, SLAB)
+class ReferenceBackend(Backend):
+    def __init__(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, token_chunk: float = math.inf) -> None:
+        self.positions, self.token_chunk = positions, min(token_chunk, TOKEN_CHUNK)
         slots = max(1, int(is_read(tagged_ids).sum()))
-        boundaries = positions.new_tensor(host_boundaries(positions, padding))
-        self.read_tokens, self.read_slots, read_boundaries = read_layout(tagged_ids, padding, boundaries, slots)
-        self._sequences, self._read_sequences = _between(boundaries), _between(read_boundaries)
+        cu_seqlens = positions.new_tensor(host_cu_seqlens(positions, padding))
+        self.read_tokens, self.read_slots, read_cu_seqlens = read_layout(tagged_ids, padding, cu_seqlens, slots)
+        self._sequences, self._read_sequences = _between(cu_seqlens), _between(read_cu_seqlens)
 
     def call(self, function: Callable[..., Result], *inputs: Any) -> Result:
         return function(*inputs)
@@ -63,8 +63,8 @@ class PlainCore(Core):
         return scaled_dot_product_attention(queries, keys, values)
 
 
-def _between(boundaries: Tensor) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise(boundaries.tolist())]
+def _between(cu_seqlens: Tensor) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(cu_seqlens.tolist())]
 
 
 def _pieces(whole: slice, size: int) -> list[slice]:

@@ -1,4 +1,4 @@
-"""The fast core without a GPU: its launches, its memory, and the proof that it must pass at each start."""
+"""The fused backend without a GPU: its launches, its memory, and the parity check that it must pass at each start."""
 
 import asyncio
 import functools
@@ -15,13 +15,13 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu.graphed import GraphedBackbone
-from fev4b_vllm.backbone import fast, layout, plain
-from fev4b_vllm.backbone.fast import FastCore
+from fev4b_vllm.backbone import fused, layout, reference
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.footprint import step_bytes
-from fev4b_vllm.backbone.plain import PlainCore
-from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.fused import FusedBackend
+from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import is_read, tagged
-from fev4b_vllm.engine.child.proof import CORES_MAY_DIFFER, REPEATS_MAY_DIFFER, Proof, difference
+from fev4b_vllm.engine.child.parity import BACKENDS_MAY_DIFFER, REPEATS_MAY_DIFFER, ParityCheck, difference
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
@@ -38,7 +38,7 @@ BUCKETS = [32, 96, 160, 256]
 
 @pytest.fixture
 def unfused(monkeypatch):
-    monkeypatch.setattr(fast, "_compiled", lambda method: method)
+    monkeypatch.setattr(fused, "_compiled", lambda method: method)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def launches(backbone, inputs):
     graph = Graph()
     graph.capture_begin()
     try:
-        backbone(*inputs, FastCore)
+        backbone(*inputs, FusedBackend)
     finally:
         graph.capture_end()
     return [
@@ -68,13 +68,13 @@ def launches(backbone, inputs):
     ]
 
 
-@pytest.mark.parametrize(("width", "ranks"), [(FULL_WIDTH, 1), (WIDTH_27B, 2)], ids=["fev", "27b"])
-def test_it_never_waits_for_the_device(unfused, grids_only, width, ranks):
+@pytest.mark.parametrize(("width", "tp_size"), [(FULL_WIDTH, 1), (WIDTH_27B, 2)], ids=["fev", "27b"])
+def test_it_never_waits_for_the_device(unfused, grids_only, width, tp_size):
     """A meta tensor has no values, so whatever would read one on the host raises."""
-    backbone, inputs = empty_backbone(width, 4, ranks=ranks), step([[1] * 100], 128, "meta")
-    assert backbone(*inputs, FastCore).shape == (128, width["hidden_size"])
+    backbone, inputs = empty_backbone(width, 4, tp_size=tp_size), step([[1] * 100], 128, "meta")
+    assert backbone(*inputs, FusedBackend).shape == (128, width["hidden_size"])
     with pytest.raises(RuntimeError, match="meta tensor"):
-        backbone(*inputs, PlainCore)
+        backbone(*inputs, ReferenceBackend)
 
 
 def test_unlike_steps_of_one_bucket_make_the_same_launches(unfused, grids_only, package, overlays):
@@ -96,35 +96,39 @@ def test_one_adapter_pays_nothing_for_the_choice(unfused, grids_only):
 
 
 @pytest.mark.parametrize(
-    ("core", "dtype", "width", "ranks", "overlays", "int8"),
+    ("backend", "dtype", "width", "tp_size", "overlays", "int8"),
     [
-        (FastCore, torch.bfloat16, FULL_WIDTH, 1, 0, False),
-        (FastCore, torch.bfloat16, FULL_WIDTH, 1, MAX_OVERLAYS, False),
-        (FastCore, torch.bfloat16, FULL_WIDTH, 4, MAX_OVERLAYS, False),
-        (FastCore, torch.bfloat16, WIDTH_27B, 4, 0, False),
-        (PlainCore, torch.bfloat16, FULL_WIDTH, 1, 0, False),
-        (PlainCore, torch.float32, FULL_WIDTH, 1, MAX_OVERLAYS, False),
-        (FastCore, torch.bfloat16, FULL_WIDTH, 1, 0, True),
-        (FastCore, torch.bfloat16, WIDTH_27B, 2, MAX_OVERLAYS, True),
-        (PlainCore, torch.float32, FULL_WIDTH, 1, 0, True),
+        (FusedBackend, torch.bfloat16, FULL_WIDTH, 1, 0, False),
+        (FusedBackend, torch.bfloat16, FULL_WIDTH, 1, MAX_OVERLAYS, False),
+        (FusedBackend, torch.bfloat16, FULL_WIDTH, 4, MAX_OVERLAYS, False),
+        (FusedBackend, torch.bfloat16, WIDTH_27B, 4, 0, False),
+        (ReferenceBackend, torch.bfloat16, FULL_WIDTH, 1, 0, False),
+        (ReferenceBackend, torch.float32, FULL_WIDTH, 1, MAX_OVERLAYS, False),
+        (FusedBackend, torch.bfloat16, FULL_WIDTH, 1, 0, True),
+        (FusedBackend, torch.bfloat16, WIDTH_27B, 2, MAX_OVERLAYS, True),
+        (ReferenceBackend, torch.float32, FULL_WIDTH, 1, 0, True),
     ],
 )
-def test_the_memory_estimate_is_a_close_upper_bound(unfused, monkeypatch, core, dtype, width, ranks, overlays, int8):
+def test_the_memory_estimate_is_a_close_upper_bound(
+    unfused, monkeypatch, backend, dtype, width, tp_size, overlays, int8
+):
     """For one prompt, and for as many as a step has slots, on a card where torch has no fused attention."""
-    monkeypatch.setattr(plain, "_ATTENTION_BACKENDS", [SDPBackend.MATH])
+    monkeypatch.setattr(reference, "_ATTENTION_BACKENDS", [SDPBackend.MATH])
     width = width | {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
-    shape, shortest = Shape.of(text_config(width, 4)), layout.SHORTEST_PROMPT
+    shape, shortest = BackboneConfig.of(text_config(width, 4)), layout.SHORTEST_PROMPT
     with Hollow() as card:  # not in inference mode, which would hide the temporaries inside attention
         hollow_kernels(card, monkeypatch.setattr)
-        backbone = empty_backbone(width, 4, dtype, ranks, overlays, device="cpu", int8=int8)
+        backbone = empty_backbone(width, 4, dtype, tp_size, overlays, device="cpu", int8=int8)
         for tokens in (layout.BUCKETS[-1], 16384):
             measured = 0
             for prompts in ([some_read([0] * tokens)], [some_read([0] * shortest)] * (tokens // shortest)):
                 inputs, before = step(prompts, tokens), card.live_bytes
                 card.reset_peak()
-                backbone(*inputs, core)
+                backbone(*inputs, backend)
                 measured = max(measured, card.peak_bytes - before)
-            assert measured <= step_bytes(shape, tokens, dtype, ranks, core is FastCore, int8) <= 1.4 * measured
+            assert (
+                measured <= step_bytes(shape, tokens, dtype, tp_size, backend is FusedBackend, int8) <= 1.4 * measured
+            )
 
 
 @pytest.mark.parametrize("lengths", [[1], [3000, 60, 1100]], ids=["vllm's shortest dummy run", "above every bucket"])
@@ -132,14 +136,16 @@ def test_steps_that_no_graph_holds(narrow, unfused, monkeypatch, lengths):
     kernels.quick_delta_rule(monkeypatch.setattr)
     backbone = load_backbone(narrow, torch.bfloat16)
     inputs = step([tagged([n % 1000 for n in range(each)], 0, range(0, each, 20)) for each in lengths])
-    found, expected = (backbone(*inputs, core).float()[is_read(inputs[0])] for core in (FastCore, PlainCore))
+    found, expected = (
+        backbone(*inputs, backend).float()[is_read(inputs[0])] for backend in (FusedBackend, ReferenceBackend)
+    )
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
 
 
 def test_a_read_that_finds_no_slot_gets_no_others_state(narrow, unfused, monkeypatch):
     kernels.quick_delta_rule(monkeypatch.setattr)
     backbone, inputs = load_backbone(narrow, torch.bfloat16), step([all_read(list(range(50)))] * 2, 128)
-    found, expected = (backbone(*inputs, core).float() for core in (FastCore, PlainCore))
+    found, expected = (backbone(*inputs, backend).float() for backend in (FusedBackend, ReferenceBackend))
     slots = layout.most_reads(128)
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1))[:slots].max() < 0.03
     assert found[slots:].isnan().all() and expected[:100].isfinite().all()
@@ -161,7 +167,7 @@ def prove(narrow, unfused, monkeypatch):
         engine = GraphedBackbone(load_backbone(narrow, torch.bfloat16), readout, buckets, 1024)
         subject, other = (with_whole_readout(make(longest)) for make in (samples.subject, samples.neighbour))
         Graph.replayed.clear()
-        parity = asyncio.run(Proof(engine, subject, other, buckets, 1024).run())
+        parity = asyncio.run(ParityCheck(engine, subject, other, buckets, 1024).run())
         return parity, {size for size, (graph, _) in engine.graphs.items() if graph in Graph.replayed}
 
     return prove
@@ -170,7 +176,7 @@ def prove(narrow, unfused, monkeypatch):
 @pytest.mark.parametrize("buckets", [BUCKETS, [64, 96, 128, 160, 960, 1024]])
 def test_a_right_core_passes_in_every_bucket(prove, buckets):
     parity, replayed = prove(buckets=buckets)
-    assert 0 < parity.difference < CORES_MAY_DIFFER / 3 and parity.noise == 0
+    assert 0 < parity.difference < BACKENDS_MAY_DIFFER / 3 and parity.noise == 0
     assert replayed == set(buckets) - {32}  # only the watchdog's prompt is that short
 
 
@@ -191,8 +197,10 @@ def test_only_what_changes_probabilities_counts_as_a_difference(seed, shift, sha
 
 
 def change_attention(monkeypatch, change):
-    attention = FastCore.attention
-    monkeypatch.setattr(FastCore, "attention", lambda self, *given, **k: change(attention(self, *given, **k), *given))
+    attention = FusedBackend.attention
+    monkeypatch.setattr(
+        FusedBackend, "attention", lambda self, *given, **k: change(attention(self, *given, **k), *given)
+    )
 
 
 def causal_attention(monkeypatch):
@@ -203,8 +211,8 @@ def causal_attention(monkeypatch):
 
 
 def forgetful_delta_rule(monkeypatch):
-    right = FastCore.gates
-    monkeypatch.setattr(FastCore, "gates", staticmethod(lambda decay, *rest: right(decay - 1, *rest)))
+    right = FusedBackend.gates
+    monkeypatch.setattr(FusedBackend, "gates", staticmethod(lambda decay, *rest: right(decay - 1, *rest)))
 
 
 def not_a_number(monkeypatch):
@@ -216,16 +224,16 @@ def stale_padding(monkeypatch):
 
 
 def faint_leak_from_a_neighbour(monkeypatch):
-    """Far below what the comparison with the plain core allows."""
+    """Far below what the comparison with the reference backend allows."""
     change_attention(monkeypatch, lambda output, query, key, value: output + 0.004 * value[:1, :1])
 
 
 def boundaries_frozen_at_capture(monkeypatch):
     """As if they were computed on the host."""
     frozen = functools.cache(lambda tokens: torch.tensor([0, tokens], dtype=torch.int32))
-    right = fast.device_boundaries
+    right = fused.device_cu_seqlens
     monkeypatch.setattr(
-        fast, "device_boundaries", lambda *inputs: frozen(len(inputs[0])) if Graph.capturing else right(*inputs)
+        fused, "device_cu_seqlens", lambda *inputs: frozen(len(inputs[0])) if Graph.capturing else right(*inputs)
     )
 
 
