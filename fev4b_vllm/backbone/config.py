@@ -1,7 +1,7 @@
 """The dimensions of a Qwen3.5 text backbone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 
@@ -30,34 +30,16 @@ class BackboneConfig:
     def of(cls, config: Mapping[str, Any]) -> Self:
         """From `text_config` in config.json."""
         rope = config["rope_parameters"]
-        return cls(
-            layer_types=tuple(config["layer_types"]),
-            vocab_size=config["vocab_size"],
-            hidden_size=config["hidden_size"],
-            intermediate_size=config["intermediate_size"],
-            rms_norm_eps=config["rms_norm_eps"],
-            max_position_embeddings=config["max_position_embeddings"],
-            num_attention_heads=config["num_attention_heads"],
-            num_key_value_heads=config["num_key_value_heads"],
-            head_dim=config["head_dim"],
-            rotary_dim=int(config["head_dim"] * rope["partial_rotary_factor"]),
-            rope_theta=rope["rope_theta"],
-            linear_num_key_heads=config["linear_num_key_heads"],
-            linear_num_value_heads=config["linear_num_value_heads"],
-            linear_key_head_dim=config["linear_key_head_dim"],
-            linear_value_head_dim=config["linear_value_head_dim"],
-            linear_conv_kernel_dim=config["linear_conv_kernel_dim"],
-        )
+        values = {
+            **config,
+            "layer_types": tuple(config["layer_types"]),
+            "rotary_dim": int(config["head_dim"] * rope["partial_rotary_factor"]),
+            "rope_theta": rope["rope_theta"],
+        }
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
 
     def splits_into(self, tp_size: int) -> bool:
         """Whether tensor parallelism can give each rank whole heads. Ranks may share a KV head."""
-        divided = (
-            self.intermediate_size,
-            self.num_attention_heads,
-            self.linear_num_key_heads,
-            self.linear_num_value_heads,
-        )
-        return (
-            all(count % tp_size == 0 for count in divided)
-            and max(self.num_key_value_heads, tp_size) % min(self.num_key_value_heads, tp_size) == 0
-        )
+        heads = self.num_attention_heads, self.linear_num_key_heads, self.linear_num_value_heads
+        fewer, more = sorted([self.num_key_value_heads, tp_size])
+        return all(count % tp_size == 0 for count in (self.intermediate_size, *heads)) and more % fewer == 0

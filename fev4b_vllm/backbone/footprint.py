@@ -16,9 +16,7 @@ def step_bytes(config: BackboneConfig, tokens: int, dtype: torch.dtype, tp_size:
     mixing: int = channels * (6 + 2 * dtype.itemsize)
     products: int = config.intermediate_size // tp_size * 4 * (4 if int8 else dtype.itemsize)
     if not fused:
-        scores = (
-            3 * config.num_attention_heads // tp_size * QUERY_BLOCK * tokens * 4
-        )  # if torch has no fused attention here
+        scores = 3 * config.num_attention_heads // tp_size * QUERY_BLOCK * tokens * 4  # in SDPA's math backend
         return tokens * kept + max(3 * TOKEN_CHUNK * max(mixing, products), scores)
     residuals = 6 * config.hidden_size * dtype.itemsize
     token_chunk = min(tokens, INT8_TOKEN_CHUNK) if int8 else tokens

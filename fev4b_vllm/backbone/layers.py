@@ -71,16 +71,15 @@ class GatedAttention(nn.Module):
         gated_queries, keys = Heads(config.num_attention_heads, 2 * size), Heads(config.num_key_value_heads, size)
         self.norm, self.is_last = norm, is_last
         self.widths = [weights.local_width(gated_queries), 2 * weights.local_width(keys)]
+        hidden = config.hidden_size
         if is_last:
-            self.q_proj = weights.column_parallel(config.hidden_size, q_proj=[gated_queries])
-            self.kv_proj = weights.column_parallel(config.hidden_size, k_proj=[keys], v_proj=[keys])
+            self.q_proj = weights.column_parallel(hidden, q_proj=[gated_queries])
+            self.kv_proj = weights.column_parallel(hidden, k_proj=[keys], v_proj=[keys])
         else:
-            self.qkv_proj = weights.column_parallel(
-                config.hidden_size, q_proj=[gated_queries], k_proj=[keys], v_proj=[keys]
-            )
+            self.qkv_proj = weights.column_parallel(hidden, q_proj=[gated_queries], k_proj=[keys], v_proj=[keys])
         self.query_norm = zero_centred_norm(weights, "q_norm", size, config.rms_norm_eps)
         self.key_norm = zero_centred_norm(weights, "k_norm", size, config.rms_norm_eps)
-        self.output = weights.row_parallel("o_proj", Heads(config.num_attention_heads, size), config.hidden_size)
+        self.output = weights.row_parallel("o_proj", Heads(config.num_attention_heads, size), hidden)
         # For text, the three axes of Qwen3.5's M-RoPE hold the same position, which makes it plain RoPE.
         exponents = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32, device="cpu") / config.rotary_dim
         self.frequencies = frozen((1 / config.rope_theta**exponents).to(weights.device))
@@ -88,9 +87,9 @@ class GatedAttention(nn.Module):
     def forward(self, activations: Activations, backend: Backend) -> Activations:
         adapters = activations.adapters
         if self.is_last:
-            key, value = backend.tokenwise(self.keys_alone, *activations, backend.positions)
+            key, value = backend.tokenwise(self.kv_only, *activations, backend.positions)
             *at_reads, positions = backend.at_reads(*activations, backend.positions)
-            residual, query, gate = backend.tokenwise(self.queries_alone, *at_reads, positions)
+            residual, query, gate = backend.tokenwise(self.q_only, *at_reads, positions)
             adapters = at_reads[-1]
         else:
             residual, query, gate, key, value = backend.tokenwise(self.before, *activations, backend.positions)
@@ -102,15 +101,11 @@ class GatedAttention(nn.Module):
         gated_query, key_value = self.qkv_proj(x, adapters).split(self.widths, dim=1)
         return residual, *self._query_and_gate(gated_query, positions), *self._key_and_value(key_value, positions)
 
-    def keys_alone(
-        self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None, positions: Tensor
-    ) -> Tensors:
+    def kv_only(self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
         _, x = self.norm.add_and_normalise(residual, hidden_states)
         return self._key_and_value(self.kv_proj(x, adapters), positions)
 
-    def queries_alone(
-        self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None, positions: Tensor
-    ) -> Tensors:
+    def q_only(self, residual: Tensor, hidden_states: Tensor, adapters: Tensor | None, positions: Tensor) -> Tensors:
         residual, x = self.norm.add_and_normalise(residual, hidden_states)
         return residual, *self._query_and_gate(self.q_proj(x, adapters), positions)
 
@@ -168,10 +163,8 @@ class GatedDeltaNet(nn.Module):
             in_proj_b=[scalars],
             in_proj_a=[scalars],
         )
-        kernels = weights.rows("conv1d.weight", [keys, keys, values], 1, config.linear_conv_kernel_dim).split(
-            self.widths[:2]
-        )
-        self.query_key_conv, self.value_conv = map(CausalConvolution, kernels)
+        kernels = weights.rows("conv1d.weight", [keys, keys, values], 1, config.linear_conv_kernel_dim)
+        self.query_key_conv, self.value_conv = map(CausalConvolution, kernels.split(self.widths[:2]))
         self.decay_rate = frozen(weights.rows("A_log", [scalars]).exp())
         self.step_bias = frozen(weights.rows("dt_bias", [scalars]))
         self.output_norm = RMSNorm(weights.whole("norm.weight", values.size), config.rms_norm_eps)

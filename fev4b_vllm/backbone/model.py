@@ -74,17 +74,9 @@ class Backbone(nn.Module):
 
         Prompts lie end to end, each with positions from 0, and then padding.
         """
-        return self.run(self.layers, tagged_ids, positions, padding, backend_type)
+        return self.run(self.layers, tagged_ids, backend_type(tagged_ids, positions, padding, self.token_chunk))
 
-    def run(
-        self,
-        layers: Iterable[Layer],
-        tagged_ids: Tensor,
-        positions: Tensor,
-        padding: Tensor,
-        backend_type: type[Backend],
-    ) -> Tensor:
-        backend = backend_type(tagged_ids, positions, padding, self.token_chunk)
+    def run(self, layers: Iterable[Layer], tagged_ids: Tensor, backend: Backend) -> Tensor:
         activations = Activations(*backend.call(self.embed, tagged_ids))
         for layer in layers:
             activations = layer(activations, backend, self.all_reduce)
@@ -93,11 +85,8 @@ class Backbone(nn.Module):
 
     def embed(self, tagged_ids: Tensor) -> tuple[Any, ...]:
         hidden_states = self.embeddings(ids_of(tagged_ids)).to(self.dtype)
-        return (
-            torch.zeros_like(hidden_states),
-            hidden_states,
-            adapters_of(tagged_ids) if self.has_several_adapters else None,
-        )
+        adapters = adapters_of(tagged_ids) if self.has_several_adapters else None
+        return torch.zeros_like(hidden_states), hidden_states, adapters
 
     def finish(self, residual: Tensor, hidden_states: Tensor, slots: Tensor) -> Tensor:
         """Puts each read back in its token's row. One that found no slot gets NaN too, and not another's state."""

@@ -62,7 +62,7 @@ class Int8Backbone(Backbone):
             list(quantizing)
         else:
             tagged_ids, positions, padding = self.step_of(self._prompts)
-            states = self.run(quantizing, tagged_ids, positions, padding, ReferenceBackend)
+            states = self.run(quantizing, tagged_ids, ReferenceBackend(tagged_ids, positions, padding))
             self.unquantized_states = states[is_read(tagged_ids).nonzero()[self._calibration_tokens :, 0]]
 
     def _quantizing(self, layers: Iterator[Layer]) -> Iterator[Layer]:

@@ -50,10 +50,8 @@ class Fev4BForDecision(nn.Module):
         self._ours = vllm_config.additional_config["fev4b"]
         self._dtype = vllm_config.model_config.dtype
         self._device = torch.empty(0).device  # vLLM makes this worker's device the default while it builds a model
-        self._backend_type = (
-            backend_type(fused=True) if self._ours["fused_backend"] else ticking_reference_backend(vllm_config)
-        )
-        self._needs_tuning = self._ours["fused_backend"]
+        self._needs_tuning = fused = self._ours["fused_backend"]
+        self._backend_type = backend_type(fused) if fused else ticking_reference_backend(vllm_config)
         self.pooler = SlottedPooler(self.read_out)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

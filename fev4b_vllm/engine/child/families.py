@@ -83,10 +83,8 @@ class DecisionFamily:
     def tensor_bytes(self, step_tokens: int) -> int:
         # The graphs keep the memory of their largest step for themselves.
         steps = [step_tokens, min(step_tokens, BUCKETS[-1])] if self.fused_backend else [step_tokens]
-        dtype = getattr(torch, self.dtype)
-        working = sum(
-            step_bytes(self._config, each, dtype, self._tp_size, self.fused_backend, self._int8) for each in steps
-        )
+        dtype, fused = getattr(torch, self.dtype), self.fused_backend
+        working = sum(step_bytes(self._config, each, dtype, self._tp_size, fused, self._int8) for each in steps)
         return self._weight_bytes + int(_ALLOCATOR_SLACK * working)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
@@ -121,10 +119,8 @@ class DecisionFamily:
         tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         stored = files.tensor_shapes(self._model.adapter.path) if self._model.adapter else {}
         factors = {name: torch.empty(shape, device="meta") for name, shape in adapter.under_bare_names(stored).items()}
-        adapters = [factors] * len(self._model.variants)
-        weights = Weights(
-            tensors, adapters, 1.0, torch.device("meta"), getattr(torch, self.dtype), tp_size=self._tp_size
-        )
+        adapters, dtype = [factors] * len(self._model.variants), getattr(torch, self.dtype)
+        weights = Weights(tensors, adapters, 1.0, torch.device("meta"), dtype, tp_size=self._tp_size)
         try:
             return (Int8Backbone if self._int8 else Backbone)(self._config, weights)
         except WeightsError as error:

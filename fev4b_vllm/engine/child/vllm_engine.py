@@ -52,9 +52,8 @@ class VllmEngine:
         if self.tries_fast_path:
             # vLLM then captures a whole forward pass as one graph, and leaves compiling to us.
             os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
-        self._config = engine_arguments(
-            model, self._family, self._lengths, settings, self._device
-        ).create_engine_config()
+        arguments = engine_arguments(model, self._family, self._lengths, settings, self._device)
+        self._config = arguments.create_engine_config()
         self._samples = Samples(builder_for(model))
 
     async def start(self) -> EngineInfo:
@@ -75,9 +74,8 @@ class VllmEngine:
         return await self._vllm.score(prompts, replica, in_one_step=True)
 
     async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
-        replies: list[Logits] = await self._vllm.ask_workers(
-            "score_directly", tagged_ids(prompt), prompt.positions, fused
-        )
+        ids = tagged_ids(prompt)
+        replies: list[Logits] = await self._vllm.ask_workers("score_directly", ids, prompt.positions, fused)
         return replies[0]
 
     async def unquantized_logits(self) -> Logits:
@@ -142,11 +140,8 @@ class VllmEngine:
         subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
         subject = replace(subject, adapter=len(self._model.overlays))  # so that its steps mix two adapters
         buckets = self._config.compilation_config.cudagraph_capture_sizes
-        replicas = range(self._settings.data_parallel_size)
-        checks = [
-            ParityCheck(self, subject, other, buckets, lengths.step, replica, drift.logits) for replica in replicas
-        ]
-        found = [await check.run() for check in checks]
+        check = ParityCheck(self, subject, other, buckets, lengths.step, drift=drift.logits)
+        found = [await replace(check, replica=replica).run() for replica in range(self._settings.data_parallel_size)]
         difference, noise = max(each.difference for each in found), max(each.noise for each in found)
         logger.info("The backends agree: logits differ by at most %.1f%% of their spread", 100 * difference)
         if noise:
