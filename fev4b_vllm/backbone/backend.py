@@ -1,4 +1,4 @@
-"""The seam between the model and the way it is computed. `reference.py` and `fused.py` are its two sides."""
+"""The interface between the model and its kernels. `reference.py` and `fused.py` implement it."""
 
 import itertools
 import math
@@ -12,12 +12,12 @@ Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 
 class Backend(ABC):
-    """Made for one step: prompts laid end to end, and then padding. Every tensor's first dimension is the token."""
+    """An instance serves one step: packed prompts, and then padding. Every tensor's first dimension is the token."""
 
     positions: Tensor
     read_tokens: Tensor  # for each slot, the token that is read there. Spare slots, at the end, hold any token.
     read_slots: Tensor  # for each token, its slot, or -1 if it isn't read
-    gates_look_back = 0  # tokens, in `gates`
+    gates_look_back = 0  # how many earlier tokens `gates` reads
     token_chunk: float  # the most tokens that `tokenwise` takes at a time, which bounds the memory of temporaries
 
     @abstractmethod
@@ -25,7 +25,7 @@ class Backend(ABC):
         """`padding` is a mask."""
 
     def tokenwise(self, function: Callable[..., Result], *inputs: Any, looks_back: int = 0) -> Result:
-        """Calls a module's method whose result for a token depends only on it and the `looks_back` before it."""
+        """Calls `function` on token chunks. A token's result may depend on at most `looks_back` earlier tokens."""
         tokens = len(inputs[0])
         if tokens <= self.token_chunk:
             return self.call(function, *inputs)
@@ -41,7 +41,7 @@ class Backend(ABC):
         return cast(Result, tuple(outputs) if isinstance(result, tuple) else outputs[0])
 
     def at_reads(self, *tensors: Tensor | None) -> Any:
-        """The rows of `read_tokens`."""
+        """Each tensor's rows at `read_tokens`."""
         return self.call(_pick, self.read_tokens, *tensors)
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""An upper bound on the memory that a step takes besides the weights. A test holds it against meta tensors."""
+"""An upper bound on the memory that a step takes besides the weights. A test compares it with the measured peak."""
 
 import torch
 
@@ -12,7 +12,7 @@ def step_bytes(config: BackboneConfig, tokens: int, dtype: torch.dtype, tp_size:
     channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim // tp_size + values
     # For every token, in a DeltaNet layer: copies of the residual stream, and the backend's inputs and output.
     kept: int = (6 * config.hidden_size + channels + 2 * values) * dtype.itemsize
-    # Briefly, if nothing is fused: the convolutions' FP32 sums or the delta rule's buffers, or the MLP's products.
+    # Temporaries, without fusion: the convolutions' FP32 sums or the delta rule's buffers, or the MLP's products.
     mixing: int = channels * (6 + 2 * dtype.itemsize)
     products: int = config.intermediate_size // tp_size * 4 * (4 if int8 else dtype.itemsize)
     if not fused:

@@ -1,4 +1,4 @@
-"""The fused backend: library kernels on CUDA, in BF16. This is all of the forward pass that a CPU doesn't run.
+"""The fused backend: library kernels on CUDA, in BF16. A CPU runs all other parts of the forward pass.
 
 Up to the largest bucket, nothing here waits for the device, and every shape and grid depends on the token count alone.
 So one CUDA graph serves every step of a bucket, whatever prompts it holds.
@@ -22,7 +22,7 @@ from fev4b_vllm.backbone.backend import Backend, Result
 from fev4b_vllm.backbone.layout import BUCKETS, device_cu_seqlens, host_cu_seqlens, most_reads, read_layout
 
 CHUNK = 64
-_WINDOW = 128  # a chunk would do, but a sum that is as long as a head joins the kernel that normalises the heads
+_WINDOW = 128  # CHUNK would suffice, but Inductor fuses a sum of the head size into the kernel that normalises heads
 
 
 class FusedBackend(Backend):
@@ -32,7 +32,7 @@ class FusedBackend(Backend):
         self.token_chunk = token_chunk
         self.positions, self._cu_seqlens = self.call(_sequences, positions, padding)
         self._longest = max(len(positions), 2)  # at 1, FlashAttention would expect a token in every slot
-        if len(positions) > BUCKETS[-1]:  # no graph holds it, so wait once, and spare the kernels their empty slots
+        if len(positions) > BUCKETS[-1]:  # this step runs without a graph, so sync once and drop the empty sequences
             # One empty sequence stays, since Dynamo would compile `_tables` again for a single sequence.
             ends = [*host_cu_seqlens(positions, padding), len(positions)]
             self._cu_seqlens = torch.tensor(ends, dtype=torch.int32, device=positions.device)
@@ -50,7 +50,7 @@ class FusedBackend(Backend):
 
     @staticmethod
     def gates(log_decay: Tensor, beta: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """fla's kernels take the decay since each chunk began, to base 2. fla would launch two more to sum it."""
+        """fla's kernels take the decay since each chunk began, to base 2. Summing here saves two launches."""
         back = torch.arange(_WINDOW, device=positions.device)
         earlier = (torch.arange(len(positions), device=positions.device)[:, None] - back).clamp(min=0)
         in_chunk = back <= positions[:, None, None] % CHUNK
@@ -90,7 +90,7 @@ def fla_delta_rule(*inputs: Tensor) -> Tensor:
 
 
 def _sequences(positions: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
-    """The padding gets the positions of a prompt, so that it computes finite numbers as one does."""
+    """Numbers the padding's positions from 0, like a prompt's, so that its activations stay finite."""
     return torch.where(padding, padding.cumsum(0) - 1, positions), device_cu_seqlens(positions, padding)
 
 

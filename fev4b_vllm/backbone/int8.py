@@ -14,7 +14,7 @@ _EMBEDDING_GROUP = 32  # channels that share a scale
 _PIECE_ELEMENTS = 1 << 20  # of a matrix, in FP32 at one time
 _ZERO = 128  # in an unsigned byte
 _TINY = 1e-30  # the least scale, so that a row of zeros isn't divided by zero
-_CUBLAS_ROWS = 32  # it refuses 16 tokens or fewer, and wants a round number of outputs
+_CUBLAS_ROWS = 32  # cuBLAS refuses 16 tokens or fewer, and needs an aligned number of outputs
 
 
 class Int8Projection(Projection):
@@ -29,7 +29,7 @@ class Int8Projection(Projection):
         self.hadamard = frozen(_hadamard(math.gcd(weight.shape[1], _ROTATION)).to(weight.device, dtype))
         pieces = weight.split(_piece_rows(weight))
 
-        # A few input channels are far larger than the rest. The weights' columns take over half of that.
+        # A few input channels are far larger than the rest. Move half of that imbalance into the weights.
         column_squares = sum(piece.float().square().sum(0) for piece in pieces)
         self.smoothing = frozen((_floored(column_squares) / _floored(samples.float().square().mean(0))) ** 0.25)
 
@@ -51,7 +51,7 @@ class Int8Projection(Projection):
         return output.to(dtype).addmm_(self.reduce(x, adapters), self.lora_b.T)
 
     def _rotate(self, x: Tensor) -> Tensor:
-        """Spreads each large value over a block of channels. Heads differ in size, so a block draws on them all."""
+        """Spreads each large value over a block of channels. Heads differ in magnitude, so each block mixes heads."""
         if self.head_size > 1:
             x = x.unflatten(1, (-1, self.head_size)).mT.flatten(1)
         return linear(x.unflatten(1, (-1, len(self.hadamard))), self.hadamard.to(x.dtype)).flatten(1)
@@ -72,7 +72,7 @@ class OneDnnProduct(nn.Module):
 
 
 class CublasProduct(nn.Module):
-    """The same numbers on a GPU."""
+    """The same result as `OneDnnProduct`, on a GPU."""
 
     def __init__(self, integers: Tensor, scales: Tensor) -> None:
         super().__init__()
@@ -106,12 +106,12 @@ class Int8Embeddings(nn.Module):
 
 
 def _piece_rows(matrix: Tensor) -> int:
-    """A meta tensor takes no memory, and each operation on it is slow."""
+    """A meta tensor is one piece: it takes no memory, and each operation on it is slow."""
     return len(matrix) if matrix.is_meta else int(_PIECE_ELEMENTS // matrix.shape[1])
 
 
 def _quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A CPU without VNNI adds the products of two neighbours in 16 bits. So their sum must fit a byte too."""
+    """Without VNNI, a CPU adds adjacent products in 16 bits, so the sum of two adjacent weights must fit INT8."""
     scale = torch.maximum(_scale(weight), _scale(weight[:, ::2] + weight[:, 1::2]))
     return (weight / scale).round_().to(torch.int8), scale[:, 0]
 
@@ -122,7 +122,7 @@ def _scale(x: Tensor) -> Tensor:
 
 
 def _floored(squares: Tensor) -> Tensor:
-    """A channel that the samples leave quiet may be loud in another prompt."""
+    """Raises the smallest values, since a channel that is small in the samples may be large in another prompt."""
     return (squares + 0.3 * squares.median()).clamp(min=1e-12)
 
 

@@ -16,7 +16,7 @@ Tensors = tuple[Tensor, ...]
 
 
 class Activations(NamedTuple):
-    """What passes from block to block. Each block adds the last one's update, in the same kernel as its own norm."""
+    """What passes between blocks. As in vLLM, the next block adds the two, in the same kernel as its own norm."""
 
     residual: Tensor
     hidden_states: Tensor
@@ -62,7 +62,7 @@ class MLP(nn.Module):
 class GatedAttention(nn.Module):
     """Grouped-query attention with a sigmoid gate on its output. In Fev it is not causal.
 
-    Nothing attends to the last layer's results. So that layer makes queries, and goes on, for the read tokens only.
+    Nothing attends to the last layer's results. So that layer computes queries and outputs for the read tokens only.
     """
 
     def __init__(self, config: BackboneConfig, weights: Weights, norm: RMSNorm, is_last: bool) -> None:

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from fev4b_vllm.backbone.tags import is_read
 
-# The token counts that steps are padded to, with a CUDA graph for each. Past the last, a step's arithmetic
-# outlasts its kernel launches, and padding would only cost.
+# The token counts that steps are padded to, with a CUDA graph for each. A longer step computes for longer
+# than its kernels take to launch, so a graph would save nothing.
 BUCKETS = [*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2048, 128), *range(2048, 4097, 256)]
 
-SHORTEST_PROMPT = 48  # the template alone is longer
-SHORTEST_QUESTION = 8  # the template of one, up to its marker, is longer
-TUNING_TOKENS = 1000  # of the prompt that kernels are tuned on: neither short nor long, and within any step
+SHORTEST_PROMPT = 48  # a lower bound: the prompt template alone has more tokens
+SHORTEST_QUESTION = 8  # a lower bound: a question's template, up to its marker, has more tokens
+TUNING_TOKENS = 1000  # the length that kernels are tuned on: a middling one that fits any step
 
 
 def most_prompts(tokens: int) -> int:
@@ -34,7 +34,7 @@ def sequence_starts(positions: Tensor, padding: Tensor) -> Tensor:
 
 
 def device_cu_seqlens(positions: Tensor, padding: Tensor) -> Tensor:
-    """In a shape that depends on the token count alone: unused slots are empty sequences at the end."""
+    """cu_seqlens whose shape depends only on the token count. Unused slots are empty sequences at the end."""
     slots = most_prompts(len(positions)) + 1
     # A dummy step of vLLM's can have every token at position 0, and each sequence costs memory and launches. So the
     # last slot takes all that is left over. The pooler refuses a real step that would need this.
@@ -43,12 +43,12 @@ def device_cu_seqlens(positions: Tensor, padding: Tensor) -> Tensor:
 
 
 def host_cu_seqlens(positions: Tensor, padding: Tensor) -> list[int]:
-    """The same sequences, without the empty ones. This waits for the device."""
+    """The same cu_seqlens, without the empty sequences. This waits for the device."""
     return sorted(set(device_cu_seqlens(positions, padding).tolist()))
 
 
 def read_layout(tagged_ids: Tensor, padding: Tensor, cu_seqlens: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The read tokens fill `slots` in order. Gives each slot's token, each token's slot, and the sequences' slots."""
+    """The read tokens fill `slots` in order. Returns each slot's token, each token's slot, and cu_seqlens in slots."""
     reads = is_read(tagged_ids) & ~padding
     so_far = reads.cumsum(0)
     tokens = torch.searchsorted(so_far, torch.arange(1, slots + 1, device=reads.device))

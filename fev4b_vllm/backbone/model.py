@@ -66,7 +66,7 @@ class Backbone(nn.Module):
         weights.require_all_taken()
 
     def load(self, layers: Iterator[Layer]) -> None:
-        """Each layer's tensors come to the device only as it is taken."""
+        """A layer's tensors are copied to the device only when the iterator yields that layer."""
         self.layers.extend(layers)
 
     def forward(self, tagged_ids: Tensor, positions: Tensor, padding: Tensor, backend_type: type[Backend]) -> Tensor:
@@ -89,7 +89,7 @@ class Backbone(nn.Module):
         return torch.zeros_like(hidden_states), hidden_states, adapters
 
     def finish(self, residual: Tensor, hidden_states: Tensor, slots: Tensor) -> Tensor:
-        """Puts each read back in its token's row. One that found no slot gets NaN too, and not another's state."""
+        """Scatters the read states back to their tokens' rows. Other rows get NaN, as does a read without a slot."""
         _, hidden = self.norm.add_and_normalise(residual, hidden_states)
         has_slot = (slots >= 0) & (slots < len(hidden))
         return torch.where(has_slot[:, None], hidden.to(self.dtype)[slots * has_slot], math.nan)
@@ -99,7 +99,7 @@ class Backbone(nn.Module):
         return self.forward(*self.step_of([tagged_ids]), backend_type)
 
     def step_of(self, prompts: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
-        # As vLLM's are: ordinary tensors, with int32 ids. Any other would make the fused backend compile again.
+        # Match vLLM's inputs (not inference tensors, int32 ids), or the fused backend would compile again.
         with torch.inference_mode(False):
             ids = torch.tensor([token for each in prompts for token in each], dtype=torch.int32, device=self.device)
             positions = torch.cat([torch.arange(len(each), device=self.device) for each in prompts])

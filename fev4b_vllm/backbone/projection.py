@@ -60,7 +60,7 @@ class ConcatLoraProjection(Projection):
         return _onednn_linear(x, self.weight) if self.weight.is_mkldnn else linear(x, self.weight)
 
     def _with_reduced(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        """[x; Ax]. The step that rounds x to BF16 puts it in place."""
+        """[x; Ax]. One copy both rounds x to BF16 and puts it in place."""
         wide = self.lora_a.new_empty(len(x), x.shape[1] + len(self.lora_a))
         wide.as_strided(x.shape, wide.stride()).copy_(x)  # for a slice, Inductor would launch one more kernel
         _fill_reduced(wide, self.lora_a, None if adapters is None else adapters[:, None] != self.owners)
@@ -68,7 +68,7 @@ class ConcatLoraProjection(Projection):
 
 
 class UpcastProjection(Projection):
-    """The same in FP32 arithmetic, with the base weights left in BF16."""
+    """Wx + B(Ax) in FP32 arithmetic, with the base weights left in BF16."""
 
     def __init__(self, weight: Tensor, adapters: Sequence[Factors]) -> None:
         super().__init__(adapters, torch.float32)
@@ -81,7 +81,7 @@ class UpcastProjection(Projection):
 
 @torch.library.custom_op("fev4b::fill_reduced", mutates_args=["wide"])  # type: ignore[untyped-decorator]
 def _fill_reduced(wide: Tensor, lora_a: Tensor, is_foreign: Tensor | None) -> None:
-    """As `reduce`, from the first columns into the last. Inductor would give the product its own copy of x."""
+    """Writes `reduce(x)` beside x in `wide`. It is a custom op because Inductor would otherwise copy x again."""
     x, reduced = wide.split([lora_a.shape[1], len(lora_a)], dim=1)
     torch.mm(x, lora_a.T, out=reduced)
     if is_foreign is not None:

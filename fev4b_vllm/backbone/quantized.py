@@ -18,7 +18,7 @@ INT8_TOKEN_CHUNK = 2048  # tokens at a time, since the products' sums take twice
 
 
 class RecordingProjection(UpcastProjection):
-    """Keeps its inputs, from which its INT8 form learns the size of each channel."""
+    """Keeps its inputs, from which its INT8 form learns the magnitude of each channel."""
 
     def __init__(self, weight: Tensor, adapters: Sequence[Factors], head_size: int, dtype: torch.dtype) -> None:
         super().__init__(weight, adapters)
@@ -30,7 +30,7 @@ class RecordingProjection(UpcastProjection):
         return super().forward(x.float(), adapters).to(self._dtype)
 
     def quantized(self, tokens: int) -> Int8Projection:
-        """By its first `tokens` inputs. A backbone on meta tensors, which only tells its size, has had none."""
+        """Calibrates on the first `tokens` inputs. A backbone on meta tensors, built only to be sized, has none."""
         samples = torch.cat(self._inputs)[:tokens] if self._inputs else self.weight
         return Int8Projection(self.weight.data, self._adapters, samples, self._head_size, self._dtype)
 
@@ -38,7 +38,7 @@ class RecordingProjection(UpcastProjection):
 class Int8Backbone(Backbone):
     """Each layer runs once before it is quantized, on the `calibration` prompts and the tagged `probes`.
 
-    `unquantized_states` then holds the final hidden states at the probes' reads, to judge the result by.
+    `unquantized_states` then holds the final hidden states at the probes' reads, the baseline for measuring drift.
     """
 
     token_chunk = INT8_TOKEN_CHUNK
@@ -51,7 +51,7 @@ class Int8Backbone(Backbone):
         calibration: Sequence[list[int]] = (),
         probes: Sequence[list[int]] = (),
     ) -> None:
-        # All their tokens are read, or the last layer would see too few.
+        # Tag every calibration token as read, since the last layer runs only on read tokens.
         self._prompts = [tagged(prompt, 0, range(len(prompt))) for prompt in calibration] + list(probes)
         self._calibration_tokens = sum(map(len, calibration))
         super().__init__(config, replace(weights, projection=RecordingProjection), all_reduce)

@@ -17,7 +17,7 @@ from fev4b_vllm.backbone.tags import is_read
 # In tokens. They bound the memory that temporaries take, whatever the step's length.
 TOKEN_CHUNK = 512
 QUERY_BLOCK = 256
-_CPU_CHUNK, _GPU_CHUNK = 16, 64  # short ones take less arithmetic, and long ones fewer launches
+_CPU_CHUNK, _GPU_CHUNK = 16, 64  # of the delta rule. Short chunks need less arithmetic, long ones fewer launches
 _CHUNKS_AT_ONCE = 8
 
 # cuDNN is left out, because it builds a kernel for each new length.
@@ -92,7 +92,7 @@ def _delta_chunks(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_
     readers = both.repeat_interleave(group, 1).mul_(from_start.repeat(1, 1, 2, 1))
     writers = key.repeat_interleave(group, 1).mul_(to_end).mT
 
-    # Only this much needs the state, and so the chunk before.
+    # Only this loop is sequential: each chunk needs the state that the previous one left.
     output = value.new_empty(value.shape)
     chunks = zip(
         output, readers, writers, value, write_weights, between * query_key, from_start[:, :, -1:], strict=True

@@ -1,4 +1,4 @@
-"""How a token says which adapter it is for, and whether it is read: in bits of its id that no vocabulary reaches.
+"""Tags in a token id's unused high bits: which adapter the token uses, and whether its hidden state is read.
 
 The ids are already an input of every CUDA graph, so the tags need no buffer of their own and no hook in vLLM's runner.
 """

@@ -64,7 +64,7 @@ class Weights:
         if self.tensors[name].shape != shape:
             raise WeightsError(f"holds {name} as {tuple(self.tensors[name].shape)}, where its config needs {shape}")
         self.taken.add(name)
-        return self.tensors[name].to(self.device, dtype, copy=True)  # a copy, so that the file is let go
+        return self.tensors[name].to(self.device, dtype, copy=True)  # a copy, so that the mapped file can be closed
 
     def rows(self, name: str, runs: list[Heads], *rest: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """This rank's rows of each run."""
@@ -92,7 +92,7 @@ class Weights:
             raise WeightsError(f"holds the tensor {min(unused)}, which its config has no place for")
 
     def _each_adapter(self) -> list[Self]:
-        """A bare checkpoint has one without tensors."""
+        """A checkpoint without an adapter gets one empty adapter."""
         return [replace(self, tensors=tensors) for tensors in self.adapters or [{}]]
 
     def _column_parallel_factors(self, inputs: int, outputs: Mapping[str, list[Heads]]) -> Factors:
@@ -114,7 +114,7 @@ class Weights:
         return Factors(lora_a[:, self._share(inputs)], lora_b * self.lora_scale)
 
     def _share(self, run: Heads) -> slice:
-        first = self.tp_rank * run.count // self.tp_size  # with more ranks than heads, neighbours get the same one
+        first = self.tp_rank * run.count // self.tp_size  # with more ranks than heads, adjacent ranks share a head
         return slice(first * run.size, first * run.size + self.local_width(run))
 
     def _lora_rank(self, name: str) -> int:

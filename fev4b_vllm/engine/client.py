@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 _HOST = "fev4b_vllm.engine.child.host"
 _EXIT_SECONDS = 4
-_LOOKS_PER_TIMEOUT = 30
+_POLLS_PER_TIMEOUT = 30
 
 
 class EngineProcess:
@@ -124,14 +124,14 @@ class EngineProcess:
         """A start may take any time, as long as some replica keeps loading tensors or finishing layers."""
         timeout = settings.fast_path_timeout
         message = asyncio.create_task(channel.receive())
-        ticks, quiet_looks = None, 0  # not the clock: a pause of this process says nothing about the engine
+        ticks, quiet_polls = None, 0  # count polls, not seconds: a pause of this process is not the engine's hang
         try:
-            while quiet_looks < _LOOKS_PER_TIMEOUT:
-                await asyncio.wait([message], timeout=timeout / _LOOKS_PER_TIMEOUT)
+            while quiet_polls < _POLLS_PER_TIMEOUT:
+                await asyncio.wait([message], timeout=timeout / _POLLS_PER_TIMEOUT)
                 if message.done():
                     return message.result()
                 earlier, ticks = ticks, [self.last_tick(replica) for replica in range(settings.data_parallel_size)]
-                quiet_looks = quiet_looks + 1 if ticks == earlier else 0
+                quiet_polls = quiet_polls + 1 if ticks == earlier else 0
         finally:
             message.cancel()
         raise FastPathFailed(f"it made no progress for {timeout:g} s (--fast-path-timeout).")
@@ -143,7 +143,7 @@ class EngineProcess:
         if self._channel:
             self._channel.close()
         try:
-            if self._listener:  # it has started, so it is listening and can tidy up
+            if self._listener:  # a child that has finished starting sees the channel close, and exits cleanly
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_EXIT_SECONDS):
                         while process.poll() is None:

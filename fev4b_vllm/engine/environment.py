@@ -31,7 +31,7 @@ def engine_environment(settings: EngineSettings, folder: Path) -> dict[str, str]
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # it would download and compile kernels at start-up
         # These three are read only when a process starts, and a single worker runs in the engine's own process.
-        "GOMP_SPINCOUNT": "1000",  # a thread that spins keeps the core from the thread that it waits for
+        "GOMP_SPINCOUNT": "1000",  # a spinning thread takes CPU time from the thread that it waits for
         # Keep a step's temporaries for the next, which would otherwise pay a page fault for every 4 KiB.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
@@ -68,8 +68,8 @@ def ray_variables() -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         # Under `uv run`, Ray would upload the working directory, and build an environment from it on each host.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_COLOR_PREFIX": "0",  # of the lines that workers log
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it logs every orderly stop as a crash
+        "RAY_COLOR_PREFIX": "0",  # no colour codes in the workers' log lines
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # that handler logs every orderly stop as a crash
         RAY_VARIABLE: "1",
     }
 

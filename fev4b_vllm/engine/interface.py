@@ -40,7 +40,7 @@ class EngineInfo:
     tokens_per_second: float  # of all replicas together, measured at warm-up
     max_prompt_tokens: int
     replicas: int = 1
-    ticks_per_step: int = 1  # how often a long step shows progress, its end included
+    ticks_per_step: int = 1  # progress ticks in a long step, counting the step's end
     numerics: str = "float32"  # the dtype, and any quantization
     fast_path_failure: str | None = None  # why the reference backend serves on a GPU that should run the fused one
     parity: Parity | None = None  # None unless the fused backend serves

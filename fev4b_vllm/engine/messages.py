@@ -22,7 +22,7 @@ class Start:
 
 @dataclass(frozen=True)
 class TryingFastPath:
-    """Comes before that answer. From here on, a start that hangs has the reference backend to fall back to."""
+    """Sent before the answer to `Start`. If the start then hangs or crashes, the reference backend can take over."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,6 @@ class Channel:
             return None
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, RuntimeError):  # the other side may have gone; uvloop raises the second
-            self._writer.write_eof()  # closing alone says nothing while a fork holds the socket too
+        with contextlib.suppress(OSError, RuntimeError):  # the peer may have gone; uvloop then raises RuntimeError
+            self._writer.write_eof()  # close() alone sends no EOF while a forked process also holds the socket
         self._writer.close()

@@ -12,7 +12,7 @@ _TIDY_SECONDS = 3
 
 
 def end_group_after(parent_gone: Callable[[], object]) -> None:
-    """Leave nothing behind to hold the GPU, even while the main thread is busy loading or stuck."""
+    """Kills this process group once `parent_gone` returns. A thread does it, since the main one may be stuck."""
 
     def watch() -> None:
         parent_gone()

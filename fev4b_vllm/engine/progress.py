@@ -1,4 +1,4 @@
-"""How a worker in the middle of a long step shows that it is getting on: it touches a file that the server watches."""
+"""Progress ticks: during a long step or load, a worker touches a file that the server watches."""
 
 import contextlib
 import os

@@ -79,7 +79,7 @@ def _cuda_problems(settings: EngineSettings) -> Iterator[str]:
 
 
 def _ray_problems(workers: int) -> Iterator[str]:
-    """vLLM would wait half an hour for missing GPUs, in silence."""
+    """Without this check, vLLM would wait silently for half an hour when GPUs are missing."""
     if _version("ray") is None:
         yield f"--distributed-executor-backend=ray needs Ray. On each host, run `pip install ray=={RAY_VERSION}`."
         return

@@ -1,4 +1,4 @@
-"""Notices an engine that is alive but gets nowhere. vLLM's own health check sees only death."""
+"""Notices an engine that is alive but makes no progress. vLLM's own health check detects only a dead one."""
 
 import asyncio
 import logging
@@ -10,10 +10,10 @@ from fev4b_vllm.serving.admission import Admission
 
 logger = logging.getLogger(__name__)
 
-# A real prompt, since callers that time out and leave would hide a stall from any count of waiting requests.
+# The watchdog sends its own prompt. Counting waiting requests would miss a stall once their callers time out and leave.
 HEARTBEAT = Prompt([0] * 4, [3], [[0]])
 
-# How many times its usual share of a step one layer may take. Layers differ, and the machine may have slowed.
+# A layer may take this many times its expected time, since layers differ and the machine may have slowed.
 _SLOWDOWN = 64
 
 
@@ -27,14 +27,14 @@ class _Replica:
         self._tick = engine.last_tick(index)
         self._quiet_seconds = 0.0
         self.heartbeat: asyncio.Task[list[Logits]] | None = None
-        self.peak_tokens = 0  # the most that it may have been given since it last answered a heartbeat
+        self.peak_tokens = 0  # the most tokens in flight since this replica last answered a heartbeat
 
     @property
     def unanswered_seconds(self) -> float:
         return self._quiet_seconds if self.heartbeat else 0
 
-    def look(self, elapsed: float, tokens: int) -> None:
-        """Raises what a heartbeat failed with."""
+    def poll(self, elapsed: float, tokens: int) -> None:
+        """Re-raises the error of a failed heartbeat."""
         self._quiet_seconds += elapsed
         if self.heartbeat and self.heartbeat.done():
             self.heartbeat.result()
@@ -43,7 +43,7 @@ class _Replica:
             self._tick, self._quiet_seconds = tick, 0
         self.peak_tokens = max(self.peak_tokens, tokens)
 
-        # Seldom when idle: on a CPU, even four tokens read all the weights.
+        # An idle engine gets fewer heartbeats: on a CPU, even four tokens read all the weights.
         interval = self._timeout / 6 if self.peak_tokens else self._timeout
         if self.heartbeat is None and self._quiet_seconds >= interval:
             self.heartbeat = asyncio.create_task(self._engine.score([HEARTBEAT], self._index))
@@ -59,7 +59,7 @@ class Watchdog:
         self.stalled = False
 
     async def watch(self) -> None:
-        """Ends when the engine is beyond hope: it failed a heartbeat, or stayed stalled for a second timeout."""
+        """Returns when the engine can't recover: it failed a heartbeat, or made no progress for two timeouts."""
         period = self._timeout / 30
         try:
             while (overdue := max(map(self._overdue_seconds, self._replicas))) <= 2 * self._timeout:
@@ -69,7 +69,7 @@ class Watchdog:
                 await asyncio.sleep(period)
                 tokens = self._admission.take_peak_tokens()
                 for replica in self._replicas:
-                    replica.look(period, tokens)  # not the clock: a pause of this process says nothing about the engine
+                    replica.poll(period, tokens)  # not the elapsed time: a pause of this process is not a stall
         except InferenceError:
             logger.error("The engine failed a heartbeat")
         finally:
@@ -78,7 +78,7 @@ class Watchdog:
                     replica.heartbeat.cancel()
 
     def _overdue_seconds(self, replica: _Replica) -> float:
-        # Never below the warm-up's speed: a stall lowers the recent one, and would so excuse itself.
+        # Use at least the warm-up's speed. A stall lowers the recent speed, which would extend its own deadline.
         speed = max(self._info.tokens_per_second, self._admission.speed.tokens_per_second)
         step_seconds = replica.peak_tokens * self._info.replicas / speed
         return replica.unanswered_seconds - _SLOWDOWN * step_seconds / self._info.ticks_per_step

@@ -40,7 +40,7 @@ def _prepare_for_ray() -> None:
         os.chdir(find_checkout() or "/")
         return
     log_to_stderr()
-    # vLLM doesn't pass this one on, and without it would probe a public address.
+    # vLLM doesn't pass this variable to Ray's workers, and without it they would probe a public address.
     os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
     if not os.path.isdir(os.environ.get("VLLM_RPC_BASE_PATH", "")):  # only the server's host has the folder
         os.environ.pop("VLLM_RPC_BASE_PATH", None)

@@ -39,7 +39,7 @@ def __getattr__(architecture: str) -> type:
         def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
             logger.info("Loading the weights")
             marked = mark(self)
-            # The engine process asks for these. An exception here would reach it without its message.
+            # The engine process fetches this list. An exception raised here would lose its message on the way.
             self.unloaded = unloaded(self, marked, super().load_weights(weights))
 
     ChatModel.__name__ = ChatModel.__qualname__ = architecture

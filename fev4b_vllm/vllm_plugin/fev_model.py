@@ -1,4 +1,4 @@
-"""The shell that makes our backbone a vLLM pooling model. It has no vLLM attention layer, and so no cache."""
+"""Wraps our backbone as a vLLM pooling model. It has no vLLM attention layer, and so no cache."""
 
 import ctypes
 import logging

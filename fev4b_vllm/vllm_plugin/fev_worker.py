@@ -1,6 +1,6 @@
-"""vLLM's worker, with a shorter way through a step for a model that keeps nothing between steps.
+"""vLLM's worker, with a cheaper step for a model that keeps nothing between steps.
 
-vLLM's runner still loads the model, captures the graphs and owns their inputs. Its own step also keeps the books for
+vLLM's runner still loads the model, captures the graphs and owns their inputs. Its own step also does bookkeeping for
 decoding: a persistent batch, block tables and sampling state. That is most of a short step's time on the host.
 """
 
@@ -43,7 +43,7 @@ class FevWorker(Worker):
         return AsyncGPUPoolingModelRunnerOutput(output, logits, [True] * len(logits), stream)
 
     def _forward(self, prompts: list[list[int]]) -> Tensor:
-        """With the inputs that vLLM's own step would give. Returns the hidden states without the padding's."""
+        """Runs the model on the inputs that vLLM's own step would build. Returns hidden states without padding."""
         runner = self.model_runner
         tokens = sum(map(len, prompts))
         graph_mode, batch = runner.cudagraph_dispatcher.dispatch(num_tokens=tokens)

@@ -17,7 +17,7 @@ def tick_after_each_layer(model: nn.Module, vllm_config: VllmConfig) -> None:
 
 
 def ticking_reference_backend(vllm_config: VllmConfig) -> type[ReferenceBackend]:
-    """Attention grows with the square of a prompt's length, so a tick for its whole layer is too few."""
+    """Attention grows with the square of a prompt's length, so one tick a layer would be too rare."""
     replica = vllm_config.parallel_config.data_parallel_index
 
     class TickingBackend(ReferenceBackend):
@@ -29,7 +29,7 @@ def ticking_reference_backend(vllm_config: VllmConfig) -> type[ReferenceBackend]
 
 
 def ticking_tensors(tensors: dict[str, Tensor], vllm_config: VllmConfig) -> dict[str, Tensor]:
-    """The files are only mapped, so the disk is read as each tensor is taken."""
+    """Ticks for each tensor that is taken, since that is when its memory-mapped file is read from disk."""
     replica = vllm_config.parallel_config.data_parallel_index
 
     class TickingTensors(dict[str, Tensor]):

@@ -1,6 +1,6 @@
 """Finds the parameters of one of vLLM's own models that its checkpoint left unfilled.
 
-vLLM's check passes over linear layers and embeddings, and counts a fused layer as loaded once any part of it is.
+vLLM's own check skips linear layers and embeddings, and counts a fused layer as loaded once any part of it is.
 """
 
 import math
@@ -33,7 +33,7 @@ def _has_padded_experts(layer: nn.Module) -> bool:
 
 
 def unloaded(model: nn.Module, marked: set[str], reported: set[str] | None) -> list[str]:
-    """`reported` is what the model says that it loaded, if it says."""
+    """`reported` holds the names that the model's `load_weights` returned, if it returned any."""
 
     def is_missing(name: str, parameter: nn.Parameter) -> bool:
         if name in marked:

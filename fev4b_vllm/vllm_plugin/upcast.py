@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import (
 
 from fev4b_vllm.backbone.projection import upcast_linear
 
-# Nearly all of a model. Others, such as routers, may use their weight without `apply`.
+# These hold nearly all of a model's weights. Others, such as routers, may use their weight without `apply`.
 _LARGE_LAYERS = (QKVParallelLinear, MergedColumnParallelLinear, RowParallelLinear)
 
 

@@ -14,7 +14,7 @@ class Checks:
     get_model: Callable[[], Any]
 
     def unloaded_parameters(self) -> list[str]:
-        return getattr(self.get_model(), "unloaded", [])  # our own backbone can't be built with one
+        return getattr(self.get_model(), "unloaded", [])  # our own backbone raises on a missing tensor instead
 
     def scale_adapters(self, adapters: list[int], factor: float) -> None:
         self.get_model().backbone.scale_adapters(adapters, factor)

@@ -174,7 +174,7 @@ def prove(narrow, unfused, monkeypatch):
 
 
 @pytest.mark.parametrize("buckets", [BUCKETS, [64, 96, 128, 160, 960, 1024]])
-def test_a_right_core_passes_in_every_bucket(prove, buckets):
+def test_a_right_backend_passes_in_every_bucket(prove, buckets):
     parity, replayed = prove(buckets=buckets)
     assert 0 < parity.difference < BACKENDS_MAY_DIFFER / 3 and parity.noise == 0
     assert replayed == set(buckets) - {32}  # only the watchdog's prompt is that short

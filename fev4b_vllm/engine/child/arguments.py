@@ -30,8 +30,8 @@ def engine_arguments(
         max_num_seqs=min(settings.max_num_seqs, lengths.step),  # vLLM refuses more prompts than tokens
         enable_chunked_prefill=False,
         enable_prefix_caching=False,
-        # The host prepares a step while the GPU runs the one before. A chat model's cache holds only one step, and in
-        # a process of its own vLLM would then sleep for 1 ms after each step that had no successor.
+        # The host prepares a step while the GPU runs the one before. It is off for a chat model, whose cache holds one
+        # step, and for a separate EngineCore process, which would sleep for 1 ms after each step with no successor.
         async_scheduling=family.fused_backend and runs_locally(settings),
         gpu_memory_utilization=0.01,  # with the cache's size given, this only sets how much must be free at start
         tensor_parallel_size=settings.tensor_parallel_size,

@@ -29,7 +29,7 @@ class Dispatcher:
     def __init__(self, client: EngineCoreClient, max_prompt_tokens: int, takes_tags: bool) -> None:
         self._client = client
         self._max_prompt_tokens = max_prompt_tokens
-        self._takes_tags = takes_tags  # a chat model's layers are vLLM's, and know nothing of them
+        self._takes_tags = takes_tags  # False for a chat model: vLLM's own layers can't take tagged ids
         self._request_ids = map(str, itertools.count())
         self._unanswered: dict[str, asyncio.Future[Tensor | None]] = {}
         self._receiver = asyncio.create_task(self._receive())

@@ -10,7 +10,7 @@ from fev4b_vllm.engine.interface import Drift, Logits
 from fev4b_vllm.errors import TooLossy
 from fev4b_vllm.prompt import Prompt
 
-# `benchmarks.int8` shows where these lie between a sound recipe and a ruinous one, on trained weights.
+# `benchmarks.int8` compares these limits with the drift of a good recipe and a bad one, on trained weights.
 MAX_MEAN_DISTANCE = 0.1
 MAX_LOGIT_DIFFERENCE = 0.25  # a model that is sure of every sample keeps its probabilities, however wrong its logits
 

@@ -40,7 +40,7 @@ class ModelFamily(Protocol):
     ticks_per_step: int
 
     def tensor_bytes(self, step_tokens: int) -> int:
-        """What one worker's tensors take: at most, for our backbone, and roughly, for a chat model."""
+        """The memory of one worker's tensors: an upper bound for our backbone, an estimate for a chat model."""
 
     def arguments(self, step_tokens: int) -> dict[str, Any]: ...
 
@@ -158,7 +158,7 @@ class ChatFamily:
     def tensor_bytes(self, step_tokens: int) -> int:
         # The graphs keep the memory of their largest step for themselves.
         tokens = step_tokens + (min(step_tokens, BUCKETS[-1]) if self._device.is_gpu and not self.eager else 0)
-        working: int = tokens * 20 * self._sizes.hidden_size * self._itemsize  # an MLP's, four times as wide
+        working: int = tokens * 20 * self._sizes.hidden_size * self._itemsize  # assumes an MLP 4 times as wide
         return (self._weight_bytes + working) // self._settings.tensor_parallel_size + self._cache_bytes(step_tokens)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
@@ -174,14 +174,14 @@ class ChatFamily:
         }
 
     def _loaded_bits(self, dtype: str, shape: list[int]) -> int:
-        """For each element of a stored tensor."""
+        """The bits that each element of a stored tensor takes once it is loaded."""
         if self._upcast or dtype not in ("BF16", "F16", "F32", "F64"):
             return int(bits[0]) if (bits := re.search(r"\d+", dtype)) else 8  # as it is stored
         is_linear_layer = len(shape) > 1 and shape[0] < self._sizes.vocab_size  # not the embeddings or the LM head
         return 8 if self._settings.quantization and is_linear_layer else 8 * self._itemsize
 
     def _cache_bytes(self, step_tokens: int) -> int:
-        """Keys and values for one step, with a few part-filled blocks. The worker adds what its layers need besides."""
+        """Keys and values for one step, with a few part-filled blocks. `ChatWorker` may raise this size."""
         sizes = self._sizes
         heads = max(1, sizes.total_num_kv_heads // self._settings.tensor_parallel_size)
         vectors = 1 if sizes.is_deepseek_mla else 2 * heads
@@ -189,7 +189,7 @@ class ChatFamily:
         return token * (step_tokens + 4 * _KV_BLOCK_TOKENS)
 
     def _without_flashinfer(self) -> dict[str, Any]:
-        """vLLM prefers FlashInfer for some layers and cards, and it downloads and compiles kernels at start-up."""
+        """vLLM prefers FlashInfer for some layers and cards, but FlashInfer downloads and compiles at start-up."""
         if not self._device.capability:
             return {}
         prefers_it = self._device.capability[0] == 10 and not self._sizes.is_deepseek_mla

@@ -16,7 +16,7 @@ _TURING, _AMPERE = (7, 5), (8, 0)
 
 @dataclass(frozen=True)
 class Device:
-    """What one worker has. Of several unlike GPUs, the least of each."""
+    """One worker's device. With GPUs that differ, the lowest capability and the least free memory."""
 
     name: str
     free_bytes: int
@@ -85,9 +85,9 @@ def share_the_cpu(settings: EngineSettings) -> None:
     """Defaults for the workers that vLLM is about to start, on a computer that has other work too."""
     from vllm.utils.torch_utils import available_cpu_count
 
-    cores = min(torch.get_num_threads(), available_cpu_count())  # the second knows a container's quota
+    cores = min(torch.get_num_threads(), available_cpu_count())  # vLLM's count respects a container's quota
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // settings.workers)),
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # a pinned thread keeps its core from the one that it waits for
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # pinned threads slow down badly when a CPU core is shared
     }
     os.environ.update(defaults | os.environ)

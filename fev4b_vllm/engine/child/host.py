@@ -27,7 +27,7 @@ EngineFactory = Callable[[Model, EngineSettings], HostedEngine]
 
 def main(make_engine: EngineFactory) -> None:
     end_group_after(lambda: os.read(0, 1))
-    end_group_after(_until_adopted)  # a fork of the front end keeps that pipe open
+    end_group_after(_until_adopted)  # stdin alone is not enough: a fork of the front end keeps it open
     log_to_stderr()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
@@ -51,7 +51,7 @@ async def _host(make_engine: EngineFactory, connection: socket.socket) -> None:
         channel.send(await engine.start())
     except Exception as error:
         if not isinstance(error, StartupError):
-            traceback.print_exc()  # no caller's text has arrived yet
+            traceback.print_exc()  # safe to print: no caller's text has arrived yet
         channel.send(error if isinstance(error, StartupError) else StartupError(f"vLLM failed to start: {error}"))
         await channel.receive()  # the front end ends this process group
         return

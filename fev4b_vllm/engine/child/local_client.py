@@ -1,6 +1,6 @@
 """vLLM's scheduler and a single worker in this process, behind the calls of vLLM's `AsyncMPClient`.
 
-That saves a process, with its start and its memory, and each request's way through two sockets and six threads.
+That saves a process, with its start and its memory, and spares each request two sockets and six threads.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from vllm.v1.executor import Executor
 from fev4b_vllm.settings import EngineSettings
 
 # A step blocks the event loop. After it, the loop needs three turns to send the replies, read the socket, and add or
-# abort the prompts that it finds there. One more is to spare.
+# abort the prompts that it finds there. The fourth turn is a margin.
 _TURNS_BETWEEN_STEPS = 4
 
 # Less than a GPU takes for a token, and about what the host takes to answer a caller and read its next request.
@@ -28,7 +28,7 @@ def runs_locally(settings: EngineSettings) -> bool:
 
 
 class LocalClient(InprocClient):  # type: ignore[misc]
-    """It steps only while `get_output_async` is awaited."""
+    """The engine runs steps only while `get_output_async` is awaited."""
 
     def __init__(self, config: VllmConfig) -> None:
         torch.set_num_threads(min(torch.get_num_threads(), available_cpu_count()))  # torch ignores a container's quota
@@ -64,9 +64,9 @@ class LocalClient(InprocClient):  # type: ignore[misc]
         return bool(self.engine_core.batch_queue or self.engine_core.scheduler.has_unfinished_requests())
 
     async def _let_callers_in(self) -> None:
-        """With async scheduling, vLLM would fix the next step as soon as the GPU begins one.
+        """Waits briefly, since async scheduling closes the next batch as soon as the GPU begins a step.
 
-        The callers that were just answered would then miss it, and smaller steps cost more than the overlap saves.
+        Callers that were just answered would miss that batch, and smaller steps cost more than the overlap saves.
         """
         running = sum(step.total_num_scheduled_tokens for _, step, _ in self.engine_core.batch_queue or ())
         if running:

@@ -1,4 +1,4 @@
-"""How long a prompt fits into the free memory."""
+"""Finds the longest prompt and step that fit into the free memory."""
 
 import logging
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class Lengths:
 def fit_lengths(
     tensor_bytes: Callable[[int], int], device: Device, max_positions: float, settings: EngineSettings
 ) -> Lengths:
-    """`tensor_bytes(n)` is what one worker needs for steps of n tokens. Only a default is ever lowered."""
+    """`tensor_bytes(n)` is what one worker needs for steps of n tokens. A length that the user set is never lowered."""
 
     def needed(step: int) -> int:
         return tensor_bytes(step) + RESERVE_BYTES

@@ -1,4 +1,4 @@
-"""Holds the fused backend against the reference one, on the user's GPU and weights, in each way that a step can run."""
+"""The parity check: compares the two backends on the user's GPU and weights, in each way that a step can run."""
 
 import asyncio
 import math
@@ -15,7 +15,7 @@ from fev4b_vllm.prompt import Prompt
 
 # Both limits are shares of the spread of the logits, over the whole readout.
 BACKENDS_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures by how much, on trained weights
-REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only what lies around them changed
+REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only the padding or neighbours changed
 
 _PADDING = 3  # tokens left free in each bucket
 _OVERLAP_SECONDS = 0.002  # long enough for a step to begin, and too short for the largest to end
@@ -23,7 +23,7 @@ _OVERLAP_SECONDS = 0.002  # long enough for a step to begin, and too short for t
 
 class ParityEngine(Protocol):
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
-        """As a caller's prompts are: padded and replayed if they fit a bucket."""
+        """Scores them as it would a caller's: padded, and in a CUDA graph, if they fit a bucket."""
 
     async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
         """By one call of the backbone: no scheduler, padding or graph."""
@@ -31,7 +31,7 @@ class ParityEngine(Protocol):
 
 @dataclass
 class ParityCheck:
-    """`subject` and `other` are unlike prompts of the greatest length. Shorter ones are cut from their ends."""
+    """`subject` and `other` are two different prompts of the maximum length. Shorter prompts are slices of them."""
 
     engine: ParityEngine
     subject: Prompt
@@ -39,7 +39,7 @@ class ParityCheck:
     buckets: Sequence[int]
     step_tokens: int
     replica: int = 0
-    drift: float = 0.0  # how far INT8 moves the logits. Its rounding enlarges any small difference to about that.
+    drift: float = 0.0  # how far INT8 moves the logits. Its rounding can amplify any small difference that much.
 
     @property
     def limit(self) -> float:
@@ -87,13 +87,13 @@ class ParityCheck:
         return self._require_unmoved("neighbour", prompts, *results)
 
     async def _repeat(self) -> float:
-        """In the largest bucket, since a race may need many blocks of a kernel to show."""
+        """Runs one step twice. It fills the largest bucket, since a race may show only with many thread blocks."""
         prompts = self._filling(max(self.buckets) - _PADDING)
         first, second = [await self._step(prompts) for _ in range(2)]
         return max(_require("repeated", prompts, each, self.limit) for each in map(difference, first, second))
 
     async def _overlapped(self) -> None:
-        """The second step replays the first one's graph while the GPU still runs it. A slow host may join the two."""
+        """The second step replays the first one's graph while the GPU still runs it. A slow host may batch the two."""
         prompts = self._filling(max(self.buckets) - _PADDING)
         alone = await self._step(prompts)
         first = asyncio.create_task(self._step(prompts))
@@ -111,7 +111,7 @@ class ParityCheck:
         return noise
 
     def _filling(self, tokens: int) -> list[Prompt]:
-        """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""
+        """Prompts that total `tokens`: two of different lengths, or more if they would be too long."""
         first = tokens // 3 if tokens // 3 >= SHORTEST_PROMPT else 0
         count = math.ceil((tokens - first) / len(self.subject.token_ids))
         prompts = [_end_of(self.subject, (tokens - first) // count)] * count

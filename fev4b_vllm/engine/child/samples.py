@@ -11,7 +11,7 @@ from fev4b_vllm.api.schema import MAX_OPTIONS, Choice, Noul, Question, Score
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.text import PromptBuilder
 
-# The subject leaves open what the neighbour states, so a leak between them has something to change.
+# The subject is vague and the neighbour is emphatic, so a leak from the neighbour would change the subject's answers.
 _SUBJECT = "I wrote to you last week. "
 _NEIGHBOUR = "Emergency! I was charged twice. Refund me right now, I am furious! "
 _QUESTIONS: list[Question] = [
@@ -20,7 +20,7 @@ _QUESTIONS: list[Question] = [
     Score(type="score", instructions="Urgency?", criteria=["low", "medium", "high"]),
 ]
 
-# INT8 learns the size of each channel from the first list, and is judged on the second, which it hasn't seen.
+# INT8 is calibrated on the calibration states. Its drift is measured on the probe states, which it hasn't seen.
 _CALIBRATION_STATES: list[Any] = [
     "Hello, parcel 48213 was due on 3 May and still hasn't come. Could you ask the courier? Otherwise cancel it!",
     "Здравствуйте! Третий день не могу войти в личный кабинет: код из СМС не приходит. Помогите, пожалуйста.",
@@ -71,5 +71,5 @@ class Samples:
 
 
 def with_whole_readout(prompt: Prompt) -> Prompt:
-    """For a decision model. All its rows show more than a question's few options do."""
+    """For a decision model. Comparing all readout rows is more sensitive than comparing a few options."""
     return replace(prompt, rows=[list(range(MAX_OPTIONS))] * len(prompt.rows))

@@ -1,4 +1,4 @@
-"""Proves on the user's own hardware that the faults which give plausible wrong answers are absent."""
+"""Checks at start-up, on the user's own hardware, for faults that would give plausible but wrong answers."""
 
 import functools
 import logging
@@ -18,9 +18,9 @@ from fev4b_vllm.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 
-# Two checks need a change to show. Both keep the batch's shape, so with their fault the logits stay as in a repeat.
+# The attention and adapter checks expect the logits to change. They keep the batch's shape, so rounding can't do it.
 MIN_LOGIT_CHANGE = 0.01
-ADAPTER_GAIN = 16.0  # makes even a faint adapter plain
+ADAPTER_GAIN = 16.0  # makes even a weak adapter's effect measurable
 MAX_LEAK = 0.02  # of the effect of a prompt's own adapter: room for a GPU whose sums aren't the same each time
 
 # The publisher measured batching to move probabilities by 0.0017 on average, and by 0.073 at most.
@@ -90,7 +90,7 @@ class _Trial:
     async def _check_batch(self, alone: Logits) -> None:
         own, count = self._subject.adapter, len(self._model.variants)
         before, after = (replace(self._samples.neighbour(), adapter=(own + side) % count) for side in (-1, 1))
-        async with self._amplifying(self._others):  # overlays may be much alike, and one for another wouldn't show
+        async with self._amplifying(self._others):  # or a mix-up between similar overlays wouldn't show
             batched = (await self._engine.score_in_one_step([before, self._subject, after], self._replica))[1]
         shifts = list(map(_change, self._probabilities(alone), self._probabilities(batched)))
         if not (statistics.fmean(shifts) <= self._mean_limit and max(shifts) <= self._max_limit):
@@ -108,7 +108,7 @@ class _Trial:
             await self._engine.scale_adapters(adapters, 1 / ADAPTER_GAIN)
 
     def _probabilities(self, logits: Logits) -> list[list[float]]:
-        temperature = self._model.temperature  # not each overlay's: a low one would make noise look like a leak
+        temperature = self._model.temperature  # not the overlay's own: a low one would make noise look like a leak
         return [softmax(each[:count], temperature) for each, count in zip(logits, self._options, strict=True)]
 
     def _failed(self, check: str, finding: str) -> StartupError:

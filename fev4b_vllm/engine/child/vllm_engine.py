@@ -64,7 +64,7 @@ class VllmEngine:
                 raise
             if isinstance(error, StartupError):
                 raise FastPathFailed(str(error)) from None
-            logger.exception("vLLM failed to start")  # no caller's text has arrived yet
+            logger.exception("vLLM failed to start")  # safe to log: no caller's text has arrived yet
             raise FastPathFailed(f"it crashed: {error!r}.") from None
 
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
@@ -146,8 +146,9 @@ class VllmEngine:
         logger.info("The backends agree: logits differ by at most %.1f%% of their spread", 100 * difference)
         if noise:
             logger.warning(
-                "Two identical runs of the fused backend gave logits that differ by %.2g%% of their spread. They should "
-                "be equal, so a kernel may have a race on this card. Please report this; --enforce-eager avoids them.",
+                "Two identical runs of the fused backend gave logits that differ by %.2g%% of their spread. "
+                "They should be equal, so a kernel may have a race on this card. Please report this. "
+                "--enforce-eager avoids these kernels.",
                 100 * noise,
             )
         return replace(found[0], difference=difference, noise=noise)

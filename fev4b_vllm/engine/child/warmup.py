@@ -27,7 +27,7 @@ async def warm_up(engine: Scorer, samples: Samples, long_tokens: int, replica: i
 
 
 async def run_largest_step(engine: CheckedEngine, samples: Samples, lengths: Lengths, replica: int) -> None:
-    """vLLM tries this only for a model with a cache. If it doesn't fit, the start should fail, and not a request."""
+    """vLLM runs this step only for a model with a cache. Out of memory should fail the start, not a request."""
     count = math.ceil(lengths.step / lengths.prompt)
     await engine.score_in_one_step([samples.subject(lengths.step // count)] * count, replica)
 

@@ -26,7 +26,7 @@ _REPLAYS_AT_ONCE = 16  # so that they share steps, as a server's requests do
 async def check(
     model: ModelSettings, engine: EngineSettings, settings: CheckSettings, requests: Sequence[DecisionRequest]
 ) -> dict[str, Any]:
-    """`requests` are the user's own, to time. An engine that fails still gets a report, which is then needed most."""
+    """`requests` are the user's own, to time. A report is returned even if the engine fails."""
     decider = Decider.load(model, engine)
     recorded = recorded_answers(decider.model, model)
     report: dict[str, Any] = {

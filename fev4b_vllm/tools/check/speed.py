@@ -25,7 +25,7 @@ _QUESTIONS = {"team": {"type": "choice", "criteria": {"billing": None, "delivery
 
 
 class Stopwatch:
-    """`rows` and `notes` grow as it works, so they keep what was measured before an engine's failure."""
+    """`rows` and `notes` are filled as it runs, so they keep what was measured if the engine then fails."""
 
     def __init__(self, decider: Decider, settings: CheckSettings) -> None:
         self._decider, self._settings = decider, settings
@@ -43,7 +43,7 @@ class Stopwatch:
             await self.time_requests([await self._request_of(tokens)])
 
     async def time_requests(self, requests: Sequence[DecisionRequest]) -> None:
-        # Only those that get an answer: a refusal is quick, and would flatter the figures.
+        # Time only requests within the limits: a refusal is quick, and would flatter the figures.
         sized = [(request, tokens) for request in requests if (tokens := await self._tokens_if_taken(request))]
         if refused := len(requests) - len(sized):
             self.notes.append(f"{refused} of {len(requests)} requests are over the server's limits, and are left out.")
@@ -75,7 +75,7 @@ class Stopwatch:
         }
 
     async def _request_of(self, tokens: int) -> DecisionRequest:
-        """The longest of at most `tokens`, or the shortest there is."""
+        """The longest request of at most `tokens` tokens, or the shortest possible one if none fits."""
 
         def request(words: int) -> DecisionRequest:
             state = " ".join(itertools.islice(itertools.cycle(_WORDS), words))
