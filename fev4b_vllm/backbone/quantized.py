@@ -6,19 +6,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.int8 import Int8Embeddings, Int8Projection
 from fev4b_vllm.backbone.model import AllReduce, Backbone, Layer
-from fev4b_vllm.backbone.plain import PlainCore
-from fev4b_vllm.backbone.projection import Factors, WidenedProjection
-from fev4b_vllm.backbone.shape import Shape
+from fev4b_vllm.backbone.projection import Factors, UpcastProjection
+from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import is_read, tagged
 from fev4b_vllm.backbone.weights import Weights
 
-INT8_SLAB = 2048  # tokens at a time, since the products' sums take twice the memory of BF16
+INT8_TOKEN_CHUNK = 2048  # tokens at a time, since the products' sums take twice the memory of BF16
 
 
-class RecordingProjection(WidenedProjection):
-    """Keeps its inputs, from which its INT8 form learns the size of each channel."""
+class RecordingProjection(UpcastProjection):
+    """Keeps its inputs, from which its INT8 form learns the magnitude of each channel."""
 
     def __init__(self, weight: Tensor, adapters: Sequence[Factors], head_size: int, dtype: torch.dtype) -> None:
         super().__init__(weight, adapters)
@@ -30,7 +30,7 @@ class RecordingProjection(WidenedProjection):
         return super().forward(x.float(), adapters).to(self._dtype)
 
     def quantized(self, tokens: int) -> Int8Projection:
-        """By its first `tokens` inputs. A backbone on meta tensors, which only tells its size, has had none."""
+        """Calibrates on the first `tokens` inputs. A backbone on meta tensors, built only to be sized, has none."""
         samples = torch.cat(self._inputs)[:tokens] if self._inputs else self.weight
         return Int8Projection(self.weight.data, self._adapters, samples, self._head_size, self._dtype)
 
@@ -38,23 +38,23 @@ class RecordingProjection(WidenedProjection):
 class Int8Backbone(Backbone):
     """Each layer runs once before it is quantized, on the `calibration` prompts and the tagged `probes`.
 
-    `unquantized_states` then holds the final hidden states at the probes' reads, to judge the result by.
+    `unquantized_states` then holds the final hidden states at the probes' reads, the baseline for measuring drift.
     """
 
-    slab = INT8_SLAB
+    token_chunk = INT8_TOKEN_CHUNK
 
     def __init__(
         self,
-        shape: Shape,
+        config: BackboneConfig,
         weights: Weights,
         all_reduce: AllReduce = lambda share: share,
         calibration: Sequence[list[int]] = (),
         probes: Sequence[list[int]] = (),
     ) -> None:
-        # All their tokens are read, or the last layer would see too few.
+        # Tag every calibration token as read, since the last layer runs only on read tokens.
         self._prompts = [tagged(prompt, 0, range(len(prompt))) for prompt in calibration] + list(probes)
         self._calibration_tokens = sum(map(len, calibration))
-        super().__init__(shape, replace(weights, projection=RecordingProjection), all_reduce)
+        super().__init__(config, replace(weights, projection=RecordingProjection), all_reduce)
 
     def load(self, layers: Iterator[Layer]) -> None:
         quantizing = self._quantizing(layers)
@@ -62,7 +62,7 @@ class Int8Backbone(Backbone):
             list(quantizing)
         else:
             tagged_ids, positions, padding = self.step_of(self._prompts)
-            states = self.run(quantizing, tagged_ids, positions, padding, PlainCore)
+            states = self.run(quantizing, tagged_ids, ReferenceBackend(tagged_ids, positions, padding))
             self.unquantized_states = states[is_read(tagged_ids).nonzero()[self._calibration_tokens :, 0]]
 
     def _quantizing(self, layers: Iterator[Layer]) -> Iterator[Layer]:

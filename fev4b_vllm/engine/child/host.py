@@ -14,10 +14,10 @@ import uvloop
 
 from fev4b_vllm.engine.interface import HostedEngine, Scorer
 from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, TryingFastPath
+from fev4b_vllm.engine.orphans import end_group_after
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import log_failure, log_to_stderr
 from fev4b_vllm.model.spec import Model
-from fev4b_vllm.orphans import end_group_after
 from fev4b_vllm.settings import EngineSettings
 
 logger = logging.getLogger("fev4b_vllm.engine")  # not __name__, which is __main__ here
@@ -27,7 +27,7 @@ EngineFactory = Callable[[Model, EngineSettings], HostedEngine]
 
 def main(make_engine: EngineFactory) -> None:
     end_group_after(lambda: os.read(0, 1))
-    end_group_after(_until_adopted)  # a fork of the front end keeps that pipe open
+    end_group_after(_until_adopted)  # stdin alone is not enough: a fork of the front end keeps it open
     log_to_stderr()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
@@ -51,7 +51,7 @@ async def _host(make_engine: EngineFactory, connection: socket.socket) -> None:
         channel.send(await engine.start())
     except Exception as error:
         if not isinstance(error, StartupError):
-            traceback.print_exc()  # no caller's text has arrived yet
+            traceback.print_exc()  # safe to print: no caller's text has arrived yet
         channel.send(error if isinstance(error, StartupError) else StartupError(f"vLLM failed to start: {error}"))
         await channel.receive()  # the front end ends this process group
         return

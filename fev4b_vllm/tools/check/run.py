@@ -26,7 +26,7 @@ _REPLAYS_AT_ONCE = 16  # so that they share steps, as a server's requests do
 async def check(
     model: ModelSettings, engine: EngineSettings, settings: CheckSettings, requests: Sequence[DecisionRequest]
 ) -> dict[str, Any]:
-    """`requests` are the user's own, to time. An engine that fails still gets a report, which is then needed most."""
+    """`requests` are the user's own, to time. A report is returned even if the engine fails."""
     decider = Decider.load(model, engine)
     recorded = recorded_answers(decider.model, model)
     report: dict[str, Any] = {
@@ -70,7 +70,7 @@ async def _start(decider: Decider, report: dict[str, Any]) -> None:
         "fast_path_failure": info.fast_path_failure,
     }
     if info.fast_path_failure:
-        report["problems"].append(f"The fast path failed, so the plain core serves: {info.fast_path_failure}")
+        report["problems"].append(f"The fast path failed, so the reference backend serves: {info.fast_path_failure}")
 
 
 async def _compare(decider: Decider, replays: Sequence[Replay], report: dict[str, Any]) -> None:

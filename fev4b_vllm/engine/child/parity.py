@@ -1,4 +1,4 @@
-"""Holds the fast core against the plain one, on the user's GPU and weights, in each way that a step can run."""
+"""The parity check: compares the two backends on the user's GPU and weights, in each way that a step can run."""
 
 import asyncio
 import math
@@ -14,36 +14,36 @@ from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.prompt import Prompt
 
 # Both limits are shares of the spread of the logits, over the whole readout.
-CORES_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures by how much, on trained weights
-REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only what lies around them changed
+BACKENDS_MAY_DIFFER = 0.1  # they round differently: `benchmarks.rounding` measures by how much, on trained weights
+REPEATS_MAY_DIFFER = 0.001  # the same kernels on the same tokens, with only the padding or neighbours changed
 
 _PADDING = 3  # tokens left free in each bucket
 _OVERLAP_SECONDS = 0.002  # long enough for a step to begin, and too short for the largest to end
 
 
-class ProvenEngine(Protocol):
+class ParityEngine(Protocol):
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
-        """As a caller's prompts are: padded and replayed if they fit a bucket."""
+        """Scores them as it would a caller's: padded, and in a CUDA graph, if they fit a bucket."""
 
-    async def score_directly(self, prompt: Prompt, fast: bool) -> Logits:
+    async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
         """By one call of the backbone: no scheduler, padding or graph."""
 
 
 @dataclass
-class Proof:
-    """`subject` and `other` are unlike prompts of the greatest length. Shorter ones are cut from their ends."""
+class ParityCheck:
+    """`subject` and `other` are two different prompts of the maximum length. Shorter prompts are slices of them."""
 
-    engine: ProvenEngine
+    engine: ParityEngine
     subject: Prompt
     other: Prompt
     buckets: Sequence[int]
     step_tokens: int
     replica: int = 0
-    drift: float = 0.0  # how far INT8 moves the logits. Its rounding enlarges any small difference to about that.
+    drift: float = 0.0  # how far INT8 moves the logits. Its rounding can amplify any small difference that much.
 
     @property
     def limit(self) -> float:
-        return math.hypot(CORES_MAY_DIFFER, 1.5 * self.drift)  # independent errors add as squares
+        return math.hypot(BACKENDS_MAY_DIFFER, 1.5 * self.drift)  # independent errors add as squares
 
     async def run(self) -> Parity:
         """Raises `FastPathFailed` at the first difference that is too large."""
@@ -52,22 +52,22 @@ class Proof:
         await self._overlapped()
         for bucket in sorted(self.buckets, reverse=True):  # so that each is padded with what a longer step left
             if bucket - _PADDING >= SHORTEST_PROMPT:
-                differences.append(await self._against_plain("replayed", self._filling(bucket - _PADDING)))
+                differences.append(await self._against_reference("replayed", self._filling(bucket - _PADDING)))
         longest = [self.subject] * math.ceil((max(self.buckets) + 1) / len(self.subject.token_ids))
         if _tokens(longest) <= self.step_tokens:
-            differences.append(await self._against_plain("above the largest bucket", longest))
+            differences.append(await self._against_reference("above the largest bucket", longest))
         return Parity(max(differences), self.limit, noise)
 
     async def _not_replayed(self) -> float:
         prompt = _end_of(self.subject, 200)
-        plain, fast = [await self.engine.score_directly(prompt, fast) for fast in (False, True)]
-        return _require("not replayed", [prompt], difference(plain, fast), self.limit)
+        reference, fused = [await self.engine.score_directly(prompt, fused) for fused in (False, True)]
+        return _require("not replayed", [prompt], difference(reference, fused), self.limit)
 
-    async def _against_plain(self, check: str, prompts: list[Prompt]) -> float:
+    async def _against_reference(self, check: str, prompts: list[Prompt]) -> float:
         differences = []
-        for prompt, fast in zip(prompts, await self._step(prompts), strict=True):
-            plain = await self.engine.score_directly(prompt, fast=False)
-            differences.append(_require(check, prompts, difference(plain, fast), self.limit))
+        for prompt, fused in zip(prompts, await self._step(prompts), strict=True):
+            reference = await self.engine.score_directly(prompt, fused=False)
+            differences.append(_require(check, prompts, difference(reference, fused), self.limit))
         return max(differences)
 
     async def _padding_after_longer_steps(self) -> float:
@@ -87,13 +87,13 @@ class Proof:
         return self._require_unmoved("neighbour", prompts, *results)
 
     async def _repeat(self) -> float:
-        """In the largest bucket, since a race may need many blocks of a kernel to show."""
+        """Runs one step twice. It fills the largest bucket, since a race may show only with many thread blocks."""
         prompts = self._filling(max(self.buckets) - _PADDING)
         first, second = [await self._step(prompts) for _ in range(2)]
         return max(_require("repeated", prompts, each, self.limit) for each in map(difference, first, second))
 
     async def _overlapped(self) -> None:
-        """The second step replays the first one's graph while the GPU still runs it. A slow host may join the two."""
+        """The second step replays the first one's graph while the GPU still runs it. A slow host may batch the two."""
         prompts = self._filling(max(self.buckets) - _PADDING)
         alone = await self._step(prompts)
         first = asyncio.create_task(self._step(prompts))
@@ -111,7 +111,7 @@ class Proof:
         return noise
 
     def _filling(self, tokens: int) -> list[Prompt]:
-        """Prompts of `tokens` together: two unequal ones, or more if they would be too long."""
+        """Prompts that total `tokens`: two of different lengths, or more if they would be too long."""
         first = tokens // 3 if tokens // 3 >= SHORTEST_PROMPT else 0
         count = math.ceil((tokens - first) / len(self.subject.token_ids))
         prompts = [_end_of(self.subject, (tokens - first) // count)] * count
