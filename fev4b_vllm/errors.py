@@ -1,13 +1,50 @@
 """Every way in which this package refuses or fails."""
 
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import dataclass
+from typing import Literal, Self
 
 from typing_extensions import TypedDict
 
 
+@dataclass(frozen=True)
+class Setting:
+    """A setting that a message names. The command line knows it as a flag, and `Fev4B` as a keyword."""
+
+    name: str
+    value: str | Literal[False] | None = None
+
+    def spell(self, as_keyword: bool) -> str:
+        flag = self.name.replace("_", "-")
+        if self.value is False:
+            return f"{self.name}=False" if as_keyword else f"--no-{flag}"
+        if self.value:
+            return f'{self.name}="{self.value}"' if as_keyword else f"--{flag}={self.value}"
+        return self.name if as_keyword else f"--{flag}"
+
+
+Message = str | Setting | tuple["Message", ...]
+
+
+def joined(separator: str, parts: Sequence[Message]) -> Message:
+    return parts[0], *((separator, part) for part in parts[1:])
+
+
+def _spell(message: Message, as_keywords: bool = False) -> str:
+    if isinstance(message, tuple):
+        return "".join(_spell(part, as_keywords) for part in message)
+    return message.spell(as_keywords) if isinstance(message, Setting) else str(message)
+
+
 class FevError(Exception):
-    """Base class. The message is written for the user."""
+    """Base class. Its arguments are the parts of one `Message`, which is written for the user."""
+
+    def __str__(self) -> str:
+        return _spell(self.args)
+
+    def name_keywords(self) -> None:
+        """For a caller in Python, who has no flags."""
+        self.args = (_spell(self.args, as_keywords=True),)
 
 
 class StartupError(FevError):
@@ -31,13 +68,18 @@ class Problem(TypedDict):
 class InvalidRequest(FevError, ValueError):
     """The request is at fault. `problems` is the `detail` of the HTTP 422."""
 
-    def __init__(self, problems: list[Problem]) -> None:
+    def __init__(self, problems: list[Problem], message: Message | None = None) -> None:
         super().__init__(problems)
         self.problems = problems
+        self._message = message  # of the only problem
 
     @classmethod
-    def at(cls, path: Sequence[str | int], kind: str, message: str) -> Self:
-        return cls([{"loc": ["body", *path], "msg": message, "type": kind}])
+    def at(cls, path: Sequence[str | int], kind: str, *message: Message) -> Self:
+        return cls([{"loc": ["body", *path], "msg": _spell(message), "type": kind}], message)
+
+    def name_keywords(self) -> None:
+        if self._message:
+            self.problems[0]["msg"] = _spell(self._message, as_keywords=True)
 
     def __str__(self) -> str:
         return "; ".join(

@@ -7,15 +7,14 @@ import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
 from fev4b_vllm.api.python_values import as_document
 from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, validate_request
-from fev4b_vllm.errors import InvalidRequest, StartupError, Unavailable
-from fev4b_vllm.keywords import errors_name_keywords
+from fev4b_vllm.errors import FevError, InvalidRequest, StartupError, Unavailable
 from fev4b_vllm.read_ahead import in_another_thread, in_this_thread
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import EngineSettings, ModelSettings
@@ -32,7 +31,7 @@ class Fev4B:
     """
 
     def __init__(self, directory: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        with errors_name_keywords():
+        with _errors_name_keywords():
             self._decider = Decider.load(*_read_keywords(directory, settings))
         # Not epoll, whose state a forked child would share, and could clear when it exits.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
@@ -42,7 +41,7 @@ class Fev4B:
         self._owner = os.getpid()
         self._close = weakref.finalize(self, _shut_down, self._decider, self._loop, thread, self._owner)
         try:
-            with errors_name_keywords():
+            with _errors_name_keywords():
                 self._replicas = asyncio.run_coroutine_threadsafe(self._decider.start(), self._loop).result().replicas
         except BaseException:
             self.close()
@@ -150,8 +149,17 @@ def _one_request(state: object, questions: object, model: object, request: objec
     return state if request is None else request
 
 
+@contextmanager
+def _errors_name_keywords() -> Iterator[None]:
+    try:
+        yield
+    except FevError as error:
+        error.name_keywords()
+        raise
+
+
 async def _decide(decider: Decider, request: DecisionRequest) -> DecisionResponse:
-    with errors_name_keywords():
+    with _errors_name_keywords():
         return await decider.decide(request)
 
 
@@ -171,7 +179,7 @@ def _failed(error: Exception) -> Future[DecisionResponse]:
 def _with_bar(
     results: Iterator[DecisionResponse | InvalidRequest], total: int | None
 ) -> Iterator[DecisionResponse | InvalidRequest]:
-    with tqdm(total=total, unit="request") as bar:
+    with tqdm(total=total, unit="request", disable=None) as bar:
         for result in results:
             bar.update()
             yield result

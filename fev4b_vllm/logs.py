@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,10 @@ def log_as_json() -> None:
 
 def logs_json() -> bool:
     return any(isinstance(handler.formatter, _JsonLines) for handler in _OURS.handlers)
+
+
+def shows_progress_bars() -> bool:
+    return sys.stderr.isatty() and not logs_json()
 
 
 def log_event(logger: logging.Logger, event: str, fields: Mapping[str, object]) -> None:

@@ -8,11 +8,14 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from fev4b_vllm.errors import StartupError
+from fev4b_vllm.errors import Setting, StartupError
 
-MAX_PROMPT_TOKENS = 16384  # by default, as on the reference server
 MIN_STEP_TOKENS = 1024  # the self-check needs three prompts in one step
 MAX_OVERLAYS = 32  # each adds about 0.4% to every token's arithmetic
+
+WORKERS = Setting("tensor_parallel_size"), " times ", Setting("data_parallel_size")  # for messages
+
+QuestionMode = Literal["joint", "separate"]
 
 
 class Settings(BaseModel):
@@ -29,8 +32,7 @@ class Settings(BaseModel):
             if not first["loc"]:
                 raise StartupError(message) from None
             name = str(first["loc"][0])
-            source = (variables or {}).get(name, f"--{name.replace('_', '-')}")
-            raise StartupError(f"{source}: {message}") from None
+            raise StartupError((variables or {}).get(name) or Setting(name), f": {message}") from None
 
 
 class Overlay(NamedTuple):
@@ -77,23 +79,24 @@ class ModelSettings(Settings):
     model_alias: list[Annotated[str, Field(min_length=1)]] = Field(
         [], description="another name that requests may use, such as jev-1.13.0; repeatable"
     )
-    question_mode: Literal["joint", "separate"] = Field(
-        "joint", description="one sequence for a request's questions, or one for each"
+    question_mode: QuestionMode | None = Field(
+        None, description="one sequence for a request's questions, or one for each (default: joint; for v1.3, separate)"
     )
     temperature: float = Field(
         1.0, ge=0.001, le=1000, description="multiplies the default model's own temperature; eval fits one"
     )
-    keep_lean: bool = Field(False, description="don't correct a chat model's nouls and choices for its lean")
-    keep_choice_lean: bool = Field(False, description="correct only a chat model's nouls for its lean, not its choices")
+    keep_lean: bool = Field(False, description="don't remove a chat model's prior bias from its answers")
+    keep_choice_lean: bool = Field(False, description="remove a chat model's prior bias from its nouls only")
     max_questions: int = Field(64, ge=1, description="questions in one request")
     max_request_tokens: int = Field(65536, ge=1, description="tokens in all sequences of a request in separate mode")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
+        folder, hub_id = Setting("model_dir"), Setting("model")
         if (self.model_dir is None) == (self.model is None):
-            raise ValueError("Give either a folder (--model-dir) or a Hub id (--model).")
+            raise StartupError("Give either a folder (", folder, ") or a Hub id (", hub_id, ").")
         if self.revision and not self.model:
-            raise ValueError("--revision goes with --model.")
+            raise StartupError(Setting("revision"), " goes with ", hub_id, ".")
         return self
 
 
@@ -113,7 +116,7 @@ class EngineSettings(Settings):
     tensor_parallel_size: int = Field(1, ge=1, description="GPUs that share one copy of the model")
     data_parallel_size: int = Field(1, ge=1, description="copies of the model")
     max_model_len: int | None = Field(
-        None, ge=512, description="tokens in a prompt (default: 16384, or less if the model or the memory asks for it)"
+        None, ge=512, description="tokens in a prompt (default: 16384, and 32768 for v1.3; less if memory is short)"
     )
     max_num_seqs: int = Field(64, ge=1, description="prompts that run at once, in one step or two that overlap")
     max_num_batched_tokens: int | None = Field(
@@ -139,9 +142,10 @@ class EngineSettings(Settings):
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
         if self.execution and self.enforce_eager is not None:
-            raise ValueError("--execution and --enforce-eager choose the same thing. Give one of them.")
+            both = Setting("execution"), " and ", Setting("enforce_eager")
+            raise StartupError(both, " choose the same thing. Give one of them.")
         if self.first_gpu and self.on_ray:
-            raise ValueError("Ray chooses the GPUs itself. Leave --device out.")
+            raise StartupError("Ray chooses the GPUs itself. Leave ", Setting("device"), " out.")
         return self
 
     @property

@@ -1,40 +1,20 @@
-import json
-
 import pytest
 from hypothesis import given
-from tokenizers import Tokenizer
 
-from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT, SHORTEST_QUESTION
-from fev4b_vllm.model.spec import Readout
-from fev4b_vllm.prompt.decision import DecisionPromptBuilder
 from tests.support import strategies
-from tests.support.package import CODES, MARKER
-
-
-class Encoder:
-    def __init__(self, folder, codes):
-        self.builder = DecisionPromptBuilder(folder, Readout(folder, MARKER, tuple(codes)))
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.no_padding()
-
-    def __call__(self, request):
-        request = validate_request(request)
-        return self.builder.build(request.state, list(request.questions.values()))
-
-    def text(self, request):
-        return self.tokenizer.decode(self(request).token_ids, skip_special_tokens=False)
+from tests.support.encoder import Encoder
+from tests.support.package import MARKER
 
 
 @pytest.fixture(scope="module")
 def real(shared):
-    folder = shared / "fev-4b/checkpoint"
-    return Encoder(folder, json.loads((folder / "decision_config.json").read_text())["codes"])
+    return Encoder(shared / "fev-4b/checkpoint")
 
 
 @pytest.fixture(scope="module")
 def small(package):
-    return Encoder(package / "checkpoint", CODES)
+    return Encoder(package / "checkpoint")
 
 
 def test_recorded_token_ids(real, oracle):

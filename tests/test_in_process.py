@@ -87,12 +87,16 @@ def test_refusals_name_fields_and_keywords(package):
                 fev.decide(request)
 
 
-def test_decide_many_keeps_the_order_with_errors_in_their_places(package, fake, capsys):
+def test_decide_many_keeps_the_order_with_errors_in_their_places(package, fake, capsys, monkeypatch):
     requests = random_requests(20)
     expected = [fake.decide(request) for request in requests]
     bad = [noul_request(math.nan), noul_request("~" * 20_000), "no request"]
     with Fev4B(package) as fev:
         results = list(fev.decide_many([*requests, *bad, *requests * 30]))
+        assert list(fev.decide_many(requests, progress=True)) == expected
+        assert "request" not in capsys.readouterr().err  # a log gets no bar
+        monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+        assert list(fev.decide_many(requests)) == expected
         assert "request" not in capsys.readouterr().err
         assert list(fev.decide_many(requests, progress=True)) == expected
         assert "20/20" in capsys.readouterr().err

@@ -5,11 +5,12 @@ import shutil
 import pytest
 import torch
 
-from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.serving.registry import ModelRegistry
 from fev4b_vllm.settings import ModelSettings
 from tests.support import package as builder
+from tests.support.backbone import backbone_config
 from tests.support.package import build_overlay, change_a_byte, edit_json, edit_tensors, write_manifest
 
 ADAPTER = "adapter/adapter_model.safetensors"
@@ -23,6 +24,7 @@ NEEDED = [
     "checkpoint/model.safetensors.index.json",
     "checkpoint/readout.safetensors",
 ]
+ROPE = builder.text_config(builder.SMALL, 4)["rope_parameters"]
 TENSOR = "layers.3.self_attn.v_proj.lora_B.weight"
 
 
@@ -53,7 +55,7 @@ def test_the_real_config_files_are_accepted(shared, package_copy):
         shutil.copyfile(shared / "fev-4b" / name, package_copy / name)
     write_manifest(package_copy)
     model = load(package_copy)
-    assert (model.temperature, model.adapter.scale, model.readout.codes[-1]) == (1.5539092221462472, 2.0, "JT")
+    assert (model.adapters[0].temperature, model.adapters[0].scale, model.codes[-1]) == (1.5539092221462472, 2.0, "JT")
 
 
 @pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "0.2.1"])
@@ -63,15 +65,39 @@ def test_released_versions(package_copy, version):
     assert (model.name, model.version) == ("fev-4b", f"Fev-4B {version}")
 
 
-def test_another_version_is_refused(package_copy):
+def test_a_later_release_with_the_same_layout_loads(package, package_copy):
     write_manifest(package_copy, "0.3.0")
-    assert "Fev-4B 0.3.0" in refusal(package_copy)
+    later = load(package_copy)
+    assert later.version == "Fev-4B 0.3.0" and later.release_date != load(package).release_date
+    assert later.adapters[0].fingerprint == load(package).adapters[0].fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("manifest.json", {"model": "Fev-9B"}, ": model is 'Fev-9B'"),
+        ("manifest.json", {"files": {"a": {"bytes": 1}}}, ": files.a.sha256 is missing"),
+        ("fev_config.json", {"runtime": {}}, ": runtime.nativeTemperature is missing"),
+        ("fev_config.json", {"runtime": {"nativeTemperature": 2}}, " has another temperature"),
+        ("checkpoint/decision_config.json", {"pooling": "mean"}, ": pooling is 'mean'"),
+        ("checkpoint/decision_config.json", {"attention_mode": "causal"}, ": attention_mode is 'causal'"),
+        ("checkpoint/decision_config.json", {"codes": ["A"]}, ": codes is ['A']"),
+        ("checkpoint/joint_config.json", {"readout_offset": 1}, ": readout_offset is 1"),
+        ("checkpoint/config.json", {"model_type": "qwen3_5_moe"}, ": model_type is 'qwen3_5_moe'"),
+        ("checkpoint/config.json", {"text_config": {}}, ": text_config.layer_types is missing"),
+    ],
+)
+def test_a_later_release_with_another_layout_is_refused_by_file_and_key(package_copy, name, change, named):
+    write_manifest(package_copy, "0.3.0")
+    edit_json(package_copy / name, **change)
+    message = refusal(package_copy)
+    assert f"{package_copy / name}{named}" in message and "hf download" not in message
 
 
 def test_files_that_cannot_affect_an_answer_may_differ(package, package_copy, monkeypatch):
     (package_copy / "README.md").write_text("The clone's own.")
     monkeypatch.chdir(package_copy)
-    assert load(".").fingerprint == load(package).fingerprint
+    assert load(".").adapters[0].fingerprint == load(package).adapters[0].fingerprint != ""
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), change_a_byte, cut_in_half])
@@ -111,11 +137,19 @@ def test_an_adapter_that_does_not_fit(package_copy, change, named):
     assert named in message and ADAPTER in message
 
 
-@pytest.mark.parametrize("change", [{"use_dora": True}, {"use_rslora": True}, {"target_modules": ["in_proj_z"]}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({name: True} for name in ("use_dora", "use_rslora", "lora_bias")),
+        *({name: {"q_proj": 4}} for name in ("rank_pattern", "alpha_pattern")),
+        {"alora_invocation_tokens": [1]},
+        {"target_modules": ["in_proj_z"]},
+    ],
+)
 def test_lora_variants_are_refused(package_copy, change):
     edit_json(package_copy / "adapter/adapter_config.json", **change)
     write_manifest(package_copy)
-    assert "isn't supported" in refusal(package_copy)
+    assert f"adapter_config.json: {min(change)}" in refusal(package_copy)
 
 
 def test_peft_prefixes_are_accepted(package_copy):
@@ -124,14 +158,14 @@ def test_peft_prefixes_are_accepted(package_copy):
 
     edit_tensors(package_copy / ADAPTER, wrap)
     write_manifest(package_copy)
-    assert load(package_copy).adapter.scale == 2
+    assert load(package_copy).adapters[0].scale == 2
 
 
 def test_an_overlay_replaces_adapter_temperature_and_name(package, tmp_path):
-    model = load(package, adaptation_dir=build_overlay(package, tmp_path / "support", temperature=2))
-    assert (model.name, model.temperature) == ("fev-4b-support", 2)
-    assert model.adapter.path == tmp_path / "support/adapter_model.safetensors"
-    assert model.fingerprint != load(package).fingerprint
+    (tuned,) = load(package, adaptation_dir=build_overlay(package, tmp_path / "support", temperature=2)).adapters
+    assert (tuned.name, repr(tuned.temperature)) == ("fev-4b-support", "2.0")  # the fingerprint holds this spelling
+    assert tuned.path == tmp_path / "support/adapter_model.safetensors"
+    assert tuned.fingerprint != load(package).adapters[0].fingerprint
 
 
 @pytest.fixture(params=["adaptation_dir", "overlay"])
@@ -156,6 +190,21 @@ def test_a_wrong_overlay(package, tmp_path, change, named, as_overlay):
     assert named in refusal(package, **as_overlay(overlay))
 
 
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda text: text.replace("temperature", "temp"), "adaptation.json: temperature is missing"),
+        (lambda text: text.replace("}", ",}"), "adaptation.json is corrupt or incomplete (JSONDecodeError"),
+        (lambda text: "[]", "adaptation.json: its content is []"),
+    ],
+)
+def test_a_users_own_record_gets_no_advice_to_fetch_it(package, tmp_path, as_overlay, edit, named):
+    record = build_overlay(package, tmp_path / "overlay") / "adaptation.json"
+    record.write_text(edit(record.read_text()))
+    message = refusal(package, **as_overlay(record.parent))
+    assert named in message and "download" not in message
+
+
 def test_an_overlay_with_changed_files(package, tmp_path, as_overlay):
     overlay = build_overlay(package, tmp_path / "overlay")
     edit_json(overlay / "adapter_config.json", lora_alpha=32)
@@ -178,15 +227,17 @@ def test_a_mistyped_overlay_is_named_before_the_model_is_read(tmp_path, as_overl
 
 def test_only_fev_is_called_fev(package, tmp_path):
     bare = load(shutil.copytree(package / "checkpoint", tmp_path / "decider"))
-    assert (bare.name, bare.adapter) == ("decider", None)
+    assert (bare.name, bare.adapters) == ("decider", ())
     assert load((tmp_path / "decider").rename(tmp_path / "fev-4b")).name == "not-fev-4b"
-    assert load(package, served_model_name="triage").name == "triage"
+    settings = ModelSettings(model_dir=package, served_model_name="triage")
+    registry = ModelRegistry(load_model(settings), settings, removes_bias=False)
+    assert registry.default.name == "triage" and "fev-4b" not in registry.names
 
 
 def test_other_protocols_are_refused_by_name(package_copy):
     checkpoint = package_copy / "checkpoint"
-    edit_json(checkpoint / "joint_config.json", version=4, template="joint-chunked-readout-v1")
-    assert "protocol 4 (joint-chunked-readout-v1)" in refusal(checkpoint)
+    edit_json(checkpoint / "joint_config.json", version=5, template="joint-other-v1")
+    assert "protocol 5 (joint-other-v1)" in refusal(checkpoint)
     (checkpoint / "joint_config.json").unlink()
     assert "single-question protocol" in refusal(checkpoint)
 
@@ -210,7 +261,8 @@ def test_a_bare_checkpoint_is_held_to_its_release_manifest(package_copy, name):
 
 
 @pytest.mark.parametrize(
-    "change", [{"hidden_act": "gelu"}, {"output_gate_type": "sigmoid"}, {"rope_parameters": {"rope_type": "yarn"}}]
+    "change",
+    [{"hidden_act": "gelu"}, {"output_gate_type": "sigmoid"}, {"rope_parameters": ROPE | {"rope_type": "yarn"}}],
 )
 def test_a_variant_that_the_backbone_does_not_compute(package_copy, change):
     edit_json(package_copy / "checkpoint/config.json", text_config=builder.text_config(builder.SMALL | change, 4))
@@ -219,4 +271,4 @@ def test_a_variant_that_the_backbone_does_not_compute(package_copy, change):
 
 def test_the_real_config_gives_the_shape_that_the_tests_use(shared):
     real = json.loads((shared / "fev-4b/checkpoint/config.json").read_text())["text_config"]
-    assert BackboneConfig.of(real) == BackboneConfig.of(builder.text_config(builder.FULL_WIDTH, 32))
+    assert backbone_config(real) == backbone_config(builder.text_config(builder.FULL_WIDTH, 32))

@@ -37,9 +37,9 @@ SIZES = {"4b": (FULL_WIDTH, 32), "27b": (WIDTH_27B, 64)}  # the width, and the l
 def hollow_fev(folder: Path, overlays: int, size: str) -> Model:
     """Described without the usual check of its files, which would hash 8 GB of zeros."""
     build_package(folder, *SIZES[size], hollow=True)
-    released = Adapter(folder / "adapter" / adapter.WEIGHTS, ALPHA / RANK, "released")
-    model = replace(describe_decider(folder / "checkpoint", "fev-4b"), adapter=released)
-    return replace(model, overlays=tuple(replace(model, name=f"overlay-{n}") for n in range(overlays)))
+    path, names = folder / "adapter" / adapter.WEIGHTS, ["fev-4b", *(f"overlay-{n}" for n in range(overlays))]
+    adapters = [Adapter(name, path=path, scale=ALPHA / RANK, origin="released") for name in names]
+    return replace(describe_decider(folder / "checkpoint", "fev-4b"), adapters=adapters)
 
 
 async def start(model: Model, settings: EngineSettings) -> EngineInfo:

@@ -1,13 +1,19 @@
-"""The dimensions of a Qwen3.5 text backbone."""
+"""The `text_config` of a Qwen3.5 config.json. A `Literal` field lists all that our backbone computes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class RopeParameters:
+    rope_theta: float
+    partial_rotary_factor: float
+    rope_type: Literal["default"] = "default"
 
 
 @dataclass(frozen=True)
 class BackboneConfig:
-    layer_types: tuple[str, ...]
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...]
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -17,8 +23,7 @@ class BackboneConfig:
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
-    rotary_dim: int
-    rope_theta: float
+    rope_parameters: RopeParameters
 
     linear_num_key_heads: int
     linear_num_value_heads: int
@@ -26,17 +31,9 @@ class BackboneConfig:
     linear_value_head_dim: int
     linear_conv_kernel_dim: int
 
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
-        """From `text_config` in config.json."""
-        rope = config["rope_parameters"]
-        values = {
-            **config,
-            "layer_types": tuple(config["layer_types"]),
-            "rotary_dim": int(config["head_dim"] * rope["partial_rotary_factor"]),
-            "rope_theta": rope["rope_theta"],
-        }
-        return cls(**{field.name: values[field.name] for field in fields(cls)})
+    hidden_act: Literal["silu", "swish"] = "silu"  # two names of one function
+    output_gate_type: Literal["silu", "swish"] = "silu"
+    attn_output_gate: Literal[True] = True
 
     def splits_into(self, tp_size: int) -> bool:
         """Whether tensor parallelism can give each rank whole heads. Ranks may share a KV head."""

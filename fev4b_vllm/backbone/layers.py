@@ -81,8 +81,9 @@ class GatedAttention(nn.Module):
         self.key_norm = zero_centred_norm(weights, "k_norm", size, config.rms_norm_eps)
         self.output = weights.row_parallel("o_proj", Heads(config.num_attention_heads, size), hidden)
         # For text, the three axes of Qwen3.5's M-RoPE hold the same position, which makes it plain RoPE.
-        exponents = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32, device="cpu") / config.rotary_dim
-        self.frequencies = frozen((1 / config.rope_theta**exponents).to(weights.device))
+        rotary_dim = int(config.head_dim * config.rope_parameters.partial_rotary_factor)
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
+        self.frequencies = frozen((1 / config.rope_parameters.rope_theta**exponents).to(weights.device))
 
     def forward(self, activations: Activations, backend: Backend) -> Activations:
         adapters = activations.adapters

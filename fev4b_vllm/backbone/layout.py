@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from fev4b_vllm.backbone.tags import is_read
+from fev4b_vllm.prompt_formats import DECISION_FORMATS
 
 # The token counts that steps are padded to, with a CUDA graph for each. A longer step computes for longer
 # than its kernels take to launch, so a graph would save nothing.
 BUCKETS = [*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2048, 128), *range(2048, 4097, 256)]
 
-SHORTEST_PROMPT = 48  # a lower bound: the prompt template alone has more tokens
-SHORTEST_QUESTION = 8  # a lower bound: a question's template, up to its marker, has more tokens
+# The slots suit every format, so that the compiled kernels don't depend on which one is served.
+SHORTEST_PROMPT = min(each.shortest_prompt for each in DECISION_FORMATS)
+SHORTEST_QUESTION = min(each.shortest_question for each in DECISION_FORMATS)
 TUNING_TOKENS = 1000  # the length that kernels are tuned on: a middling one that fits any step
 
 

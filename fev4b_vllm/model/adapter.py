@@ -8,17 +8,14 @@ from typing import TypeVar
 import numpy as np
 from safetensors.numpy import load_file
 
-from fev4b_vllm.errors import StartupError
-from fev4b_vllm.model.files import json_file, reading
+from fev4b_vllm.model.files import damaged, read_json, reading
+from fev4b_vllm.model.schemas import AdapterConfig
 
 Stored = TypeVar("Stored")
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
-_TARGETS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
-# PEFT options that change the arithmetic, and that the engine doesn't implement.
-_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "alora_invocation_tokens")
 _WRAPPING = re.compile(r"^(base_model\.|model\.|language_model\.)+|\.default(?=\.weight$)")
 
 
@@ -29,36 +26,28 @@ def under_bare_names(stored: Mapping[str, Stored]) -> dict[str, Stored]:
 
 def check_adapter(folder: Path, base_shapes: Mapping[str, list[int]]) -> float:
     """Refuse an adapter that doesn't fit the checkpoint exactly. Returns its scale."""
-    with json_file(folder / CONFIG) as config:
-        rank, targets = config["r"], set(config["target_modules"])
-        scale = float(config["lora_alpha"] / rank)
-        if unsupported := [*filter(config.get, _VARIANTS), *sorted(targets - _TARGETS)]:
-            raise _unusable(folder / CONFIG, f"uses {unsupported[0]}, which isn't supported")
-
+    config = read_json(folder / CONFIG, AdapterConfig)
     expected = {}
     for name, shape in base_shapes.items():
         module = name.removeprefix("language_model.").removesuffix(".weight")
-        if module.startswith("layers.") and module.rpartition(".")[2] in targets:
-            expected[f"{module}.lora_A.weight"] = (rank, shape[1])
-            expected[f"{module}.lora_B.weight"] = (shape[0], rank)
+        if module.startswith("layers.") and module.rpartition(".")[2] in config.target_modules:
+            expected[f"{module}.lora_A.weight"] = (config.r, shape[1])
+            expected[f"{module}.lora_B.weight"] = (shape[0], config.r)
 
     path = folder / WEIGHTS
-    with reading(path):
+    with reading(path, config.remedy):
         stored = load_file(path)
     tensors = under_bare_names(stored)
     if len(tensors) != len(stored):
-        raise _unusable(path, "holds a tensor under two names")
+        raise damaged(path, "holds a tensor under two names", config.remedy)
     for name, tensor in tensors.items():
         if name not in expected:
-            raise _unusable(path, f"holds {name}, which matches no adapted layer of the checkpoint")
+            raise damaged(path, f"holds {name}, which matches no adapted layer of the checkpoint", config.remedy)
         if tensor.shape != expected[name] or tensor.dtype != np.float32:
-            raise _unusable(path, f"holds {name} as {tensor.dtype} {tensor.shape}, not float32 {expected[name]}")
+            how = f"holds {name} as {tensor.dtype} {tensor.shape}, not float32 {expected[name]}"
+            raise damaged(path, how, config.remedy)
         if not np.isfinite(tensor).all():
-            raise _unusable(path, f"holds NaN or infinity in {name}")
+            raise damaged(path, f"holds NaN or infinity in {name}", config.remedy)
     if missing := sorted(expected.keys() - tensors.keys()):
-        raise _unusable(path, f"lacks {missing[0]}")
-    return scale
-
-
-def _unusable(path: Path, why: str) -> StartupError:
-    return StartupError(f"{path} {why}. Use an adapter that was trained for this checkpoint with Fev's own tools.")
+        raise damaged(path, f"lacks {missing[0]}", config.remedy)
+    return config.lora_alpha / config.r

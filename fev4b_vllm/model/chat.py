@@ -7,17 +7,17 @@ from pathlib import Path
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
-from fev4b_vllm.model.spec import Model
+from fev4b_vllm.model.schemas import ChatConfig, TokenizerConfig
+from fev4b_vllm.model.spec import ChatModel
 
 CHAT_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
-def describe_chat_model(folder: Path, name: str) -> Model:
+def describe_chat_model(folder: Path, name: str) -> ChatModel:
     """From the small files alone, so without a fingerprint."""
     if (stray := folder / "adapter_config.json").exists():
         raise StartupError(f"{stray}: a chat model's adapter would be left out. Merge it into the weights first.")
-    with files.json_file(path := folder / "config.json") as config:
-        architecture = config["architectures"][0]
+    architecture = files.read_json(path := folder / "config.json", ChatConfig).architectures[0]
     if not architecture.endswith("ForCausalLM"):
         raise StartupError(
             f"{path} describes a {architecture}. "
@@ -27,18 +27,21 @@ def describe_chat_model(folder: Path, name: str) -> Model:
         raise StartupError(
             f"vLLM has no layers of its own for {architecture}, and a model's code is never run. Use another model."
         )
-    return Model(
+    tokenizer = files.read_json(folder / "tokenizer_config.json", TokenizerConfig)
+    return ChatModel(
         name=name,
         version=f"chat model, {architecture}",
         release_date=files.date_of(path),
         weights_dir=folder,
         architecture=architecture,
-        chat_template=_chat_template(folder),
+        chat_template=_chat_template(folder, tokenizer),
+        bos_token=tokenizer.bos_token or "",
+        eos_token=tokenizer.eos_token or "",
     )
 
 
-def load_chat_model(folder: Path, name: str) -> Model:
-    model = describe_chat_model(folder, name)
+def verify_chat_model(model: ChatModel) -> ChatModel:
+    folder = model.weights_dir
     files.weight_shapes(folder)
     small = (folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json"))
     digests = files.hash_files([*small, *files.weight_files(folder)])
@@ -56,16 +59,13 @@ def vllm_architectures() -> set[str]:
     raise StartupError(f"{registry} lists no models. Install vLLM again.")
 
 
-def _chat_template(folder: Path) -> str:
+def _chat_template(folder: Path, tokenizer: TokenizerConfig) -> str:
     if (path := folder / "chat_template.jinja").exists():
         with files.reading(path):
             return path.read_text(encoding="utf-8")
-    with files.json_file(path := folder / "tokenizer_config.json") as config:
-        template = config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}["default"]
-    if not isinstance(template, str):
-        raise StartupError(
-            f"{path} has no chat template, and chat_template.jinja is missing. Use an instruction-tuned model."
-        )
+    listed = tokenizer.chat_template
+    template = {each.name: each.template for each in listed}.get("default") if isinstance(listed, list) else listed
+    if template is None:
+        missing = "has no chat template, and chat_template.jinja is missing"
+        raise files.damaged(folder / "tokenizer_config.json", missing, "Use an instruction-tuned model.")
     return template

@@ -2,51 +2,71 @@
 
 import hashlib
 import json
+import logging
 import re
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.logs import logs_json
+from fev4b_vllm.logs import shows_progress_bars
+from fev4b_vllm.model.schemas import Manifest, ModelFile, WeightIndex
+
+logger = logging.getLogger(__name__)
+
+File = TypeVar("File", bound=ModelFile)
 
 INDEX = "model.safetensors.index.json"
+_DOWNLOAD_AGAIN = "Fetch a fresh copy of it (hf download --force-download)."
 
 
-def damaged(path: Path, how: str) -> StartupError:
-    return StartupError(f"{path} {how}. Fetch a fresh copy of it (hf download --force-download).")
+def damaged(path: Path, how: str, remedy: str = _DOWNLOAD_AGAIN) -> StartupError:
+    return StartupError(f"{path} {how}. {remedy}")
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, remedy: str = _DOWNLOAD_AGAIN) -> Iterator[None]:
     """Blame `path` for whatever goes wrong while its contents are used."""
     try:
         yield
     except FileNotFoundError:
-        raise damaged(path, "is missing") from None
+        raise damaged(path, "is missing", remedy) from None
     except OSError as error:
         raise StartupError(f"{path} can't be read ({error}). Check its permissions.") from None
-    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise damaged(path, f"is corrupt or incomplete ({type(error).__name__}: {error})") from None
+    except (SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise damaged(path, f"is corrupt or incomplete ({type(error).__name__}: {error})", remedy) from None
 
 
-@contextmanager
-def json_file(path: Path) -> Iterator[dict[str, Any]]:
-    with reading(path):
-        yield json.loads(path.read_bytes())
+def read_json(path: Path, schema: type[File], remedy: str | None = None) -> File:
+    """`remedy` is for a file that the user wrote. Any other is either damaged, or of a model that we can't run."""
+    with reading(path, remedy or _DOWNLOAD_AGAIN):
+        document = json.loads(path.read_bytes())
+    try:
+        return schema.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"])) or "its content"
+        found = "missing" if first["type"] == "missing" else f"{reprlib.repr(first['input'])} ({first['msg']})"
+        raise StartupError(f"{path}: {key} is {found}. {remedy or schema.remedy}") from None
+
+
+def has_any(folder: Path, *names: str) -> bool:
+    return any((folder / name).exists() for name in names)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The index, if there is one, and the shards."""
     if not (folder / INDEX).exists():
         return [folder / (INDEX if any(folder.glob("model*-of-*.safetensors")) else "model.safetensors")]
-    with json_file(folder / INDEX) as index:
-        return [folder / INDEX, *(folder / shard for shard in sorted(set(index["weight_map"].values())))]
+    shards = set(read_json(folder / INDEX, WeightIndex).weight_map.values())
+    return [folder / INDEX, *(folder / shard for shard in sorted(shards))]
 
 
 def tensor_shapes(path: Path) -> dict[str, list[int]]:
@@ -61,12 +81,11 @@ def date_of(path: Path) -> str:
 
 
 def weight_shapes(folder: Path) -> dict[str, list[int]]:
-    shards = {path.name: tensor_shapes(path) for path in weight_files(folder) if path.name != INDEX}
+    shards = {path: tensor_shapes(path) for path in weight_files(folder) if path.name != INDEX}
     if (folder / INDEX).exists():
-        with json_file(folder / INDEX) as index:
-            for tensor, shard in index["weight_map"].items():
-                if tensor not in shards[shard]:
-                    raise damaged(folder / shard, f"lacks the tensor {tensor}")
+        for tensor, shard in read_json(folder / INDEX, WeightIndex).weight_map.items():
+            if tensor not in shards[folder / shard]:
+                raise damaged(folder / shard, f"lacks the tensor {tensor}")
     return {name: shape for shard in shards.values() for name, shape in shard.items()}
 
 
@@ -88,8 +107,8 @@ def file_size(path: Path) -> int:
 def hash_files(paths: Sequence[Path]) -> dict[Path, str]:
     digests = {}
     total = sum(map(file_size, paths))
-    bar = tqdm(total=total, desc="Checking model files", unit="B", unit_scale=True, mininterval=1, disable=logs_json())
-    with bar as progress:
+    logger.info("Checking the files in %s (%.1f GB)", paths[0].parent, total / 1e9)
+    with tqdm(total=total, unit="B", unit_scale=True, mininterval=1, disable=not shows_progress_bars()) as progress:
         for path in paths:
             digest = hashlib.sha256()
             with reading(path), path.open("rb") as stream:
@@ -104,16 +123,15 @@ def hash_files(paths: Sequence[Path]) -> dict[Path, str]:
 
 def hash_listed_files(paths: Sequence[Path], manifest: Path) -> dict[Path, str]:
     """Refuses a file that isn't as `manifest` lists it. Fev's and pplx-decider's list theirs in the same way."""
-    expected = {}
-    with json_file(manifest) as content:
-        for path in paths:  # sizes first, so that a half download fails before gigabytes are hashed
-            size = file_size(path)
-            entry = content["files"].get(path.relative_to(manifest.parent).as_posix())
-            if entry is None:
-                raise damaged(manifest, f"doesn't list {path}")
-            if size != entry["bytes"]:
-                raise damaged(path, f"has {size} bytes, where {manifest.name} lists {entry['bytes']}")
-            expected[path] = entry["sha256"]
+    listed, expected = read_json(manifest, Manifest).files, {}
+    for path in paths:  # sizes first, so that a half download fails before gigabytes are hashed
+        size = file_size(path)
+        entry = listed.get(path.relative_to(manifest.parent).as_posix())
+        if entry is None:
+            raise damaged(manifest, f"doesn't list {path}")
+        if size != entry.bytes:
+            raise damaged(path, f"has {size} bytes, where {manifest.name} lists {entry.bytes}")
+        expected[path] = entry.sha256
     digests = hash_files(paths)
     for path, digest in digests.items():
         if digest != expected[path]:

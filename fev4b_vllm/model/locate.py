@@ -1,15 +1,15 @@
 """From `--model-dir` or `--model` to a verified model."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from fev4b_vllm.errors import StartupError
-from fev4b_vllm.logs import logs_json
-from fev4b_vllm.model import chat, checkpoint, files, overlay, package
-from fev4b_vllm.model.spec import Model
+from fev4b_vllm.errors import Setting, StartupError
+from fev4b_vllm.logs import logs_json, shows_progress_bars
+from fev4b_vllm.model import chat, checkpoint, files, package
+from fev4b_vllm.model.spec import ChatModel, Model
 from fev4b_vllm.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -25,84 +25,51 @@ HUB_FILES = [
     "adapter_config.json",
 ]
 
-Vet = Callable[[Model], object]
-Layout = Literal["package", "checkpoint", "chat"]
 
-
-def load_model(settings: ModelSettings, vet: Vet = lambda model: None) -> Model:
+def load_model(settings: ModelSettings, vet: Callable[[ChatModel], object] = lambda model: None) -> Model:
     """`vet` may refuse a chat model from the Hub by its tokenizer and template, before its weights are downloaded."""
-    adaptation = _absolute(settings.adaptation_dir) if settings.adaptation_dir else None
-    overlays = {name: _absolute(folder) for name, folder in settings.overlay}
-    for each in filter(None, [adaptation, *overlays.values()]):
-        overlay.require_files(each)  # a mistyped folder shows before gigabytes are downloaded or hashed
-    package_flag = "--overlay" if overlays else None
-    if adaptation:
-        package_flag = "--adaptation-dir"
+    overlays = package.requested_overlays(settings)
     if settings.model:
         logger.info("Downloading %s, unless it is cached", settings.model)
-        small_files = download(settings.model, settings.revision, leave_out="*.safetensors")
-        _refuse_unsupported(small_files, _layout(small_files, package_flag), vet)
-    folder = _absolute(settings.model_dir or download(str(settings.model), settings.revision))
-    if not folder.is_dir():
-        raise StartupError(f"{folder} is not a folder. Give --model-dir a downloaded model, or --model a Hub id.")
-    model = _load(folder, _layout(folder, package_flag), adaptation, overlays)
-    if settings.served_model_name:
-        model = replace(model, name=settings.served_model_name, aliases=())
-    hub_ids = filter(None, [model.hub_id, settings.model, _cached_hub_id(folder)])
-    return replace(model, aliases=(*model.aliases, *hub_ids))
+        described = _describe(download(settings.model, settings.revision, leave_out="*.safetensors"), settings)
+        if isinstance(described, ChatModel):
+            vet(described)
+    folder = (settings.model_dir or download(str(settings.model), settings.revision)).expanduser().resolve()
+    model = _describe(folder, settings)
+    if isinstance(model, ChatModel):
+        model = chat.verify_chat_model(model)
+    elif package.is_package(folder):
+        model = package.verify_package(model, overlays, with_released_adapter=not settings.adaptation_dir)
+    else:
+        model = checkpoint.verify_decider(model)
+    return replace(model, hub_ids=(*model.hub_ids, *filter(None, [settings.model, _cached_hub_id(folder)])))
 
 
 def holds_a_model(folder: Path) -> bool:
-    try:
-        _layout(folder, None)
-    except StartupError:
-        return False
-    return True
+    return package.is_package(folder) or files.has_any(folder, "config.json", *checkpoint.DECIDER_FILES)
 
 
-def _absolute(path: Path) -> Path:
-    return path.expanduser().resolve()
-
-
-def _layout(folder: Path, package_flag: str | None) -> Layout:
-    """`package_flag` is one that was given, and that only the package takes."""
-
-    def has(*names: str) -> bool:
-        return any((folder / name).exists() for name in names)
-
-    # Any trace of the package counts: a half download must never be served as something else.
-    if has(*package.PACKAGE_FILES, "checkpoint/config.json") or (has("manifest.json") and not has("config.json")):
-        return "package"
-    if not has("config.json", *checkpoint.DECIDER_FILES):
-        raise StartupError(
-            f"{folder} holds no model: it has neither Fev's manifest.json nor a config.json. "
-            "Download one (hf download murabcd/fev-4b --local-dir fev-4b), or use --model=murabcd/fev-4b."
-        )
-    if package_flag:
-        raise StartupError(f"{package_flag} needs the Fev package, and {folder} has no manifest.json.")
-    return "checkpoint" if has(*checkpoint.DECIDER_FILES) else "chat"
-
-
-def _refuse_unsupported(folder: Path, layout: Layout, vet: Vet) -> None:
-    match layout:
-        case "package":
-            package.read_manifest(folder)
-        case "checkpoint":
-            checkpoint.describe_decider(folder, _own_name(folder))
-        case "chat":
-            vet(chat.describe_chat_model(folder, _own_name(folder)))
-
-
-def _load(folder: Path, layout: Layout, adaptation: Path | None, overlays: Mapping[str, Path]) -> Model:
-    match layout:
-        case "package":
-            return package.load_package(folder, adaptation, overlays)
-        case "checkpoint":
-            if (folder.parent / "fev_config.json").exists():
-                logger.warning("This is Fev's base, without its adapter. For Fev, load %s", folder.parent)
-            return checkpoint.load_decider(folder, _own_name(folder))
-        case "chat":
-            return chat.load_chat_model(folder, _own_name(folder))
+def _describe(folder: Path, settings: ModelSettings) -> Model:
+    """From the small files alone, so that a model that can't be served is refused before its weights are read."""
+    if not folder.is_dir():
+        advice = "Give ", Setting("model_dir"), " a downloaded model, or ", Setting("model"), " a Hub id."
+        raise StartupError(f"{folder} is not a folder. ", advice)
+    if not holds_a_model(folder):
+        fetch = "Download one (hf download murabcd/fev-4b --local-dir fev-4b), or use "
+        lack = f"{folder} holds no model: it has neither Fev's manifest.json nor a config.json. "
+        raise StartupError(lack, fetch, Setting("model", package.FEV_HUB_ID), ".")
+    model: Model
+    if package.is_package(folder):
+        model = package.describe_package(folder)
+    elif settings.adaptation_dir or settings.overlay:
+        setting = Setting("adaptation_dir" if settings.adaptation_dir else "overlay")
+        raise StartupError(setting, f" needs the Fev package, and {folder} has no manifest.json.")
+    elif files.has_any(folder, *checkpoint.DECIDER_FILES):
+        model = checkpoint.describe_decider(folder, _own_name(folder))
+    else:
+        model = chat.describe_chat_model(folder, _own_name(folder))
+    model.prompt_format.question_mode(settings)  # raises if the format has no such mode
+    return model
 
 
 def _own_name(folder: Path) -> str:
@@ -121,12 +88,11 @@ def download(hub_id: str, revision: str | None, wanted: list[str] = HUB_FILES, l
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if logs_json():
-        disable_progress_bars()
         logging.getLogger("huggingface_hub").handlers.clear()  # its own writes plain text
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=wanted, ignore_patterns=leave_out))
+        with nullcontext() if shows_progress_bars() else disable_progress_bars():
+            return Path(snapshot_download(hub_id, revision=revision, allow_patterns=wanted, ignore_patterns=leave_out))
     except Exception as error:  # the Hub client raises from several unrelated families
-        cause = " ".join(str(error).split())
-        raise StartupError(
-            f"Can't download {hub_id}: {cause} Check the id, --revision and the network; for a folder, use --model-dir."
-        ) from None
+        cause = f"Can't download {hub_id}: {' '.join(str(error).split())} "
+        advice = "Check the id, ", Setting("revision"), " and the network; for a folder, use ", Setting("model_dir")
+        raise StartupError(cause, advice, ".") from None

@@ -2,43 +2,33 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from fev4b_vllm.errors import StartupError
-from fev4b_vllm.model import adapter, checkpoint, files
+from fev4b_vllm.model import adapter, files
+from fev4b_vllm.model.schemas import Adaptation, AdapterConfig, Manifest
 
 _RECORD = "adaptation.json"
+_REMEDY = "Use an overlay as Fev's tools wrote it for this package."
 
 
 def require_files(folder: Path) -> None:
     for name in (_RECORD, adapter.CONFIG, adapter.WEIGHTS):
         if not (folder / name).is_file():
-            raise _refused(folder / name, "is missing")
+            raise files.damaged(folder / name, "is missing", _REMEDY)
 
 
-def verify(folder: Path, package: Path, listed: Mapping[str, Any]) -> tuple[float, dict[Path, str]]:
-    """Its temperature and its files' digests. `listed` is the files in the package's manifest."""
+def verify(folder: Path, package: Path) -> tuple[float, dict[Path, str]]:
+    """Returns its temperature, and its files' digests."""
+    record = files.read_json(folder / _RECORD, Adaptation, _REMEDY)
+    listed = files.read_json(package / "manifest.json", Manifest).model_dump()["files"]
     base = {name: entry for name, entry in listed.items() if name.startswith(("checkpoint/", "adapter/"))}
-    with files.json_file(folder / _RECORD) as record:
-        if record["format"] != "fev-adaptation-v1":
-            raise _refused(folder / _RECORD, f"has the format {record['format']!r}, not 'fev-adaptation-v1'")
-        if record["baseIdentity"] != hashlib.sha256(json.dumps(base, sort_keys=True).encode()).hexdigest():
-            raise _refused(folder / _RECORD, "belongs to another base model (baseIdentity differs)")
-        temperature = checkpoint.checked_temperature(folder / _RECORD, record["temperature"])
-        digests = files.hash_files([folder / adapter.CONFIG, folder / adapter.WEIGHTS])
-        for path, digest in digests.items():
-            if record["files"][path.name] != digest:
-                raise _refused(path, f"doesn't have the SHA-256 that {_RECORD} lists")
-    with (
-        files.json_file(package / "adapter" / adapter.CONFIG) as released,
-        files.json_file(folder / adapter.CONFIG) as own,
-    ):
-        if own != released:
-            raise _refused(folder / adapter.CONFIG, "differs from the released adapter's")
-    return temperature, digests
-
-
-def _refused(path: Path, why: str) -> StartupError:
-    return StartupError(f"{path} {why}. Use an overlay as Fev's tools wrote it for this package.")
+    if record.base_identity != hashlib.sha256(json.dumps(base, sort_keys=True).encode()).hexdigest():
+        raise files.damaged(folder / _RECORD, "belongs to another base model (baseIdentity differs)", _REMEDY)
+    digests = files.hash_files([folder / adapter.CONFIG, folder / adapter.WEIGHTS])
+    for path, digest in digests.items():
+        if record.files.get(path.name) != digest:
+            raise files.damaged(path, f"doesn't have the SHA-256 that {_RECORD} lists", _REMEDY)
+    released = files.read_json(package / "adapter" / adapter.CONFIG, AdapterConfig)
+    if files.read_json(folder / adapter.CONFIG, AdapterConfig, _REMEDY) != released:
+        raise files.damaged(folder / adapter.CONFIG, "differs from the released adapter's", _REMEDY)
+    return record.temperature, digests

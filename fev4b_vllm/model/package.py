@@ -1,65 +1,69 @@
-"""The murabcd/fev-4b package."""
+"""The murabcd/fev-4b package: a checkpoint, Fev's adapter for it, and a manifest of both."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import adapter, checkpoint, files, overlay
-from fev4b_vllm.model.spec import Adapter, Model
+from fev4b_vllm.model.schemas import FevConfig, FevManifest
+from fev4b_vllm.model.spec import Adapter, DecisionModel
+from fev4b_vllm.settings import ModelSettings, Overlay
+
+logger = logging.getLogger(__name__)
 
 FEV_NAME = "fev-4b"
 FEV_HUB_ID = "murabcd/fev-4b"
-_RELEASE_DATE = "2026-10-24"
-VERSIONS = ("0.1.0", "0.2.0", "0.2.1")
 PACKAGE_FILES = ("fev_config.json", f"adapter/{adapter.CONFIG}", f"adapter/{adapter.WEIGHTS}")
+_RELEASE_DATES = dict.fromkeys(["0.1.0", "0.2.0", "0.2.1"], "2026-10-24")  # these three hold the same model
 
 
-def read_manifest(root: Path) -> tuple[str, dict[str, Any]]:
-    """The package's version and its listed files."""
-    with files.json_file(root / "manifest.json") as manifest:
-        if manifest["model"] != "Fev-4B" or manifest["version"] not in VERSIONS:
-            raise StartupError(
-                f"{root / 'manifest.json'} describes {manifest['model']} {manifest['version']}. Only Fev-4B "
-                f"{', '.join(VERSIONS)} are supported: download one with --model={FEV_HUB_ID} and --revision=v0.2.1."
-            )
-        return manifest["version"], manifest["files"]
+def is_package(folder: Path) -> bool:
+    """Any trace of the package counts: a half download must never be served as something else."""
+    has_only_manifest = (folder / "manifest.json").exists() and not (folder / "config.json").exists()
+    return has_only_manifest or files.has_any(folder, *PACKAGE_FILES, "checkpoint/config.json")
 
 
-def load_package(root: Path, adaptation: Path | None, overlays: Mapping[str, Path]) -> Model:
-    """`adaptation` takes the released adapter's place, and `overlays`, by name, are served beside it."""
-    version, listed = read_manifest(root)
-    # The package's documents and code are left out: they can't affect an answer, and a clone has its own README.
-    needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(root / "checkpoint")]
-    digests = files.hash_listed_files(needed, root / "manifest.json")
+def requested_overlays(settings: ModelSettings) -> list[Overlay]:
+    """--adaptation-dir comes first. A mistyped folder is refused here, before gigabytes are downloaded or hashed."""
+    overlays = [Overlay(name, folder.expanduser().resolve()) for name, folder in settings.overlay]
+    if settings.adaptation_dir:
+        folder = settings.adaptation_dir.expanduser().resolve()
+        overlays.insert(0, Overlay(f"{FEV_NAME}-{folder.name}", folder))
+    for each in overlays:
+        overlay.require_files(each.folder)
+    return overlays
 
+
+def describe_package(root: Path) -> DecisionModel:
+    """From the small files alone, so without its adapters."""
+    version = files.read_json(root / "manifest.json", FevManifest).version
     base = checkpoint.describe_decider(root / "checkpoint", FEV_NAME)
-    base = replace(base, version=f"Fev-4B {version}", release_date=_RELEASE_DATE)
-    checkpoint.check_readout(base)
-    with files.json_file(root / "fev_config.json") as config:
-        if config["runtime"]["nativeTemperature"] != base.temperature:
-            raise files.damaged(root / "fev_config.json", "has another temperature than the checkpoint")
-    shapes = files.weight_shapes(base.weights_dir)
+    if files.read_json(path := root / "fev_config.json", FevConfig).temperature != base.temperature:
+        raise files.damaged(path, "has another temperature than the checkpoint", FevConfig.remedy)
+    date = _RELEASE_DATES.get(version, base.release_date)
+    return replace(base, version=f"Fev-4B {version}", release_date=date, hub_ids=(FEV_HUB_ID,))
 
-    def checked_adapter(folder: Path, origin: str) -> Adapter:
-        return Adapter(folder / adapter.WEIGHTS, adapter.check_adapter(folder, shapes), origin)
 
-    def with_overlay(name: str, folder: Path) -> Model:
-        temperature, own_digests = overlay.verify(folder, root, listed)
-        return replace(
-            base,
-            name=name,
-            temperature=temperature,
-            fingerprint=files.fingerprint(digests | own_digests, temperature),
-            adapter=checked_adapter(folder, f"overlay {folder.name}"),
-        )
+def verify_package(model: DecisionModel, overlays: Sequence[Overlay], with_released_adapter: bool) -> DecisionModel:
+    root = model.weights_dir.parent
+    if model.version.removeprefix("Fev-4B ") not in _RELEASE_DATES:
+        logger.warning("%s is newer than this server. Run `fev4b-vllm check` once, to test its answers", model.version)
+    # The package's documents and code are left out: they can't affect an answer, and a clone has its own README.
+    needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(model.weights_dir)]
+    digests = files.hash_listed_files(needed, root / "manifest.json")
+    checkpoint.check_readout(model)
+    shapes = files.weight_shapes(model.weights_dir)
 
-    if adaptation:
-        # Clients of the reference server send Fev's name, whichever adapter it runs.
-        default = replace(with_overlay(f"{FEV_NAME}-{adaptation.name}", adaptation), aliases=(FEV_NAME,))
-    else:
-        released = checked_adapter(root / "adapter", "released")
-        default = replace(base, fingerprint=files.fingerprint(digests), adapter=released)
-    beside = tuple(with_overlay(name, folder) for name, folder in overlays.items())
-    return replace(default, hub_id=FEV_HUB_ID, overlays=beside)
+    def load(name: str, folder: Path, origin: str, temperature: float, fingerprint: str) -> Adapter:
+        path, scale = folder / adapter.WEIGHTS, adapter.check_adapter(folder, shapes)
+        return Adapter(name, fingerprint, temperature, path=path, scale=scale, origin=origin)
+
+    adapters = []
+    if with_released_adapter:
+        adapters.append(load(FEV_NAME, root / "adapter", "released", model.temperature, files.fingerprint(digests)))
+    for name, folder in overlays:
+        temperature, own_digests = overlay.verify(folder, root)
+        fingerprint = files.fingerprint(digests | own_digests, temperature)
+        adapters.append(load(name, folder, f"overlay {folder.name}", temperature, fingerprint))
+    return replace(model, adapters=adapters)

@@ -1,45 +1,66 @@
-"""What the rest of the package knows about a verified model."""
+"""What the rest of the package knows about a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fev4b_vllm.backbone.config import BackboneConfig
+from fev4b_vllm.prompt_formats import CHAT_FORMAT, DecisionFormat, PromptFormat
 
 
 @dataclass(frozen=True)
-class Adapter:
+class Variant:
+    """What a request can choose by name: a model as it is, or with one of its adapters."""
+
+    name: str
+    fingerprint: str = ""  # covers every file that can affect an answer; empty until those are verified
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter(Variant):
     path: Path
     scale: float
     origin: str
 
 
-@dataclass(frozen=True)
-class Readout:
-    """A decision checkpoint's own head: at each `marker`, row i scores the option coded `codes[i]`."""
-
-    path: Path
-    marker: str
-    codes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class _Model(Variant):
     version: str
     release_date: str
     weights_dir: Path
-    architecture: str
-    fingerprint: str = ""  # covers every file that can affect an answer
-    temperature: float = 1.0
-    readout: Readout | None = None  # None for a chat model
-    shape: BackboneConfig | None = None  # None for a chat model
-    chat_template: str | None = None
-    adapter: Adapter | None = None
-    hub_id: str | None = None
-    aliases: tuple[str, ...] = ()  # other names that requests may use
-    overlays: tuple["Model", ...] = ()  # the same checkpoint, each with its own name, adapter and temperature
+    hub_ids: tuple[str, ...] = ()
 
     @property
-    def variants(self) -> tuple["Model", ...]:
-        """All that one engine serves. The first is the default."""
-        return (self, *self.overlays)
+    def variants(self) -> Sequence[Variant]:
+        """All that one engine serves. The first is the default, and the others are overlays."""
+        return [self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecisionModel(_Model):
+    """A pplx-decider checkpoint, which runs on our backbone. Fev is one with an adapter."""
+
+    prompt_format: DecisionFormat
+    config: BackboneConfig
+    readout: Path  # a matrix whose row i scores the option coded `codes[i]`
+    codes: Sequence[str]
+    adapters: Sequence[Adapter] = ()
+
+    @property
+    def variants(self) -> Sequence[Variant]:
+        return self.adapters or [self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatModel(_Model):
+    """An instruction-tuned language model, which runs on vLLM's own layers."""
+
+    prompt_format: PromptFormat = CHAT_FORMAT
+    architecture: str
+    chat_template: str
+    bos_token: str
+    eos_token: str
+
+
+Model = DecisionModel | ChatModel

@@ -11,17 +11,17 @@ import jinja2
 from fev4b_vllm.api.content import show
 from fev4b_vllm.api.schema import MAX_OPTIONS, Noul, NoulCriteria, Question
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.model import files
-from fev4b_vllm.model.spec import Model
+from fev4b_vllm.model.spec import ChatModel
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.sandbox import chat_template
 from fev4b_vllm.prompt.text import Draft, PromptBuilder, Vocabulary, instructions_text, load_template, option_texts
 
 
 class ChatPromptBuilder(PromptBuilder):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ChatModel) -> None:
+        self.format = model.prompt_format
         self.vocabulary = Vocabulary(model.weights_dir)
-        wording: Any = load_template("chat.jinja").module
+        wording: Any = load_template(self.format.template).module
         self._wording = wording
         self._read_here = secrets.token_hex(16)  # unguessable, so no caller's text holds it
 
@@ -32,11 +32,8 @@ class ChatPromptBuilder(PromptBuilder):
             raise StartupError(f"{model.weights_dir / 'tokenizer.json'} lacks one-token answers. Use another model.")
         self._noul_rows = [no, yes]
 
-        with files.json_file(model.weights_dir / "tokenizer_config.json") as config:
-            tokens = {name: config.get(name) or "" for name in ("bos_token", "eos_token")}
-            tokens = {name: token if isinstance(token, str) else token["content"] for name, token in tokens.items()}
         try:
-            self._chat = chat_template(str(model.chat_template), tokens)
+            self._chat = chat_template(model.chat_template, model.bos_token, model.eos_token)
             if len(self.build("", [Noul(type="noul")] * 2).positions) != 2:
                 raise jinja2.TemplateError("it drops earlier replies")
         except jinja2.TemplateError as error:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Mapping
 from datetime import datetime
 from typing import NoReturn
 
@@ -23,11 +22,12 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def chat_template(source: str, tokens: Mapping[str, str]) -> jinja2.Template:
+def chat_template(source: str, bos_token: str, eos_token: str) -> jinja2.Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes for HTML
+    tokens = {"bos_token": bos_token, "eos_token": eos_token}
     return sandbox.from_string(source, {**tokens, "raise_exception": _refuse, "strftime_now": _now})
 
 

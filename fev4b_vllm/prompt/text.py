@@ -1,4 +1,4 @@
-"""What the two kinds of prompt share: how a caller's values become text that stays text."""
+"""What the two prompt builders share: how a caller's values become text that stays text."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from fev4b_vllm.api.schema import Choice, Noul, Question
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import files
 from fev4b_vllm.prompt import Prompt
+from fev4b_vllm.prompt_formats import PromptFormat
 
 _PACKAGE = Path(__file__).parent.parent
 _FULL_WIDTH = str.maketrans("<>[]", "\uff1c\uff1e\uff3b\uff3d")
@@ -27,6 +28,7 @@ class Draft(NamedTuple):
 
 
 class PromptBuilder(ABC):
+    format: PromptFormat
     vocabulary: "Vocabulary"
 
     @abstractmethod
@@ -77,7 +79,9 @@ class Vocabulary:
         self._escaped = {token: token.translate(_FULL_WIDTH) for token in (*special, *reserved)}
         self._control = re.compile("|".join(map(re.escape, sorted(self._escaped, key=len, reverse=True))) or "(?!)")
         for token, escaped in self._escaped.items():
-            if self._tokenizer.token_to_id(token) in self.encode(escaped):
+            if (token_id := self._tokenizer.token_to_id(token)) is None:
+                raise files.damaged(path, f"lacks the token {token}")
+            if token_id in self.encode(escaped):
                 raise StartupError(f"{path}: callers could write the control token {token!r}. Use another model.")
 
     def escape(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""The one facade: compile, admit, score, answer."""
+"""The one facade: encode, admit, score, correct, answer."""
 
 import asyncio
 import math
@@ -19,7 +19,7 @@ from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.serving.admission import Admission
 from fev4b_vllm.serving.offload import Offloader
-from fev4b_vllm.serving.prior_bias import NamedLogits, PriorBiases, without_bias
+from fev4b_vllm.serving.prior_bias import NamedLogits, PriorBiases
 from fev4b_vllm.serving.prompt_encoder import PromptEncoder
 from fev4b_vllm.serving.registry import ModelRegistry, ServedModel
 from fev4b_vllm.serving.watchdog import Watchdog
@@ -44,8 +44,8 @@ class Decider:
 
     def __init__(self, model: Model, settings: ModelSettings, engine: Engine, queue: QueueSettings | None) -> None:
         self.model = model
-        self._biases = PriorBiases(settings) if model.readout is None and not settings.keep_lean else None
-        self.registry = ModelRegistry(model, settings, removes_bias=self._biases is not None)
+        self._biases = PriorBiases(model, settings)
+        self.registry = ModelRegistry(model, settings, removes_bias=self._biases.enabled)
         self.info: EngineInfo | None = None
         self.admission: Admission | None = None
         self._engine = engine
@@ -100,14 +100,9 @@ class Decider:
         trace.chosen = chosen
         self.unanswered += 1
         try:
-            if self._biases is None or not any(map(self._biases.corrects, request.questions.values())):
-                prompts, logits, _ = await self._run(request, [], chosen, info, admission, trace)
-                return _respond(request, chosen, logits, prompts)
-            async with self._biases.recall(request) as known:
-                blanks = [] if known else self._biases.blank_requests(request)
-                prompts, logits, of_blanks = await self._run(request, blanks, chosen, info, admission, trace)
-                lean = known or self._biases.learn(request, of_blanks)
-                return _respond(request, chosen, without_bias(logits, lean), prompts)
+            async with self._biases.correction(request) as correction:
+                prompts, logits, of_blanks = await self._run(request, correction.blanks, chosen, info, admission, trace)
+                return _respond(request, chosen, correction.apply(logits, of_blanks), prompts)
         finally:
             self.unanswered -= 1
             if not self.unanswered:
@@ -158,7 +153,7 @@ class Decider:
         prompts: list[Prompt] = []
         fitting: list[DecisionRequest] = []
 
-        def compile_all() -> list[Prompt]:
+        def encode_all() -> list[Prompt]:
             own = self._encoder.encode(request, chosen.adapter, info.max_prompt_tokens)
             prompts.extend(own)
             for blank in blanks:
@@ -168,14 +163,14 @@ class Decider:
             return own
 
         received = time.perf_counter()
-        own = await self._offloader.run(sum(map(self._encoder.text_size, [request, *blanks])), compile_all)
+        own = await self._offloader.run(sum(map(self._encoder.text_size, [request, *blanks])), encode_all)
         trace.tokens = _tokens(prompts)
-        compiled = time.perf_counter()
-        trace.tokenize = compiled - received
+        encoded = time.perf_counter()
+        trace.tokenize = encoded - received
 
         async with admission.turn(trace.tokens):
             dispatched = time.perf_counter()
-            trace.queue = dispatched - compiled
+            trace.queue = dispatched - encoded
             scored = await self._score(prompts)
             trace.inference = time.perf_counter() - dispatched
         in_order = iter(_checked(prompts, scored))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pydantic_core import to_json
 
 from fev4b_vllm.api.schema import DecisionRequest, Tokenized
-from fev4b_vllm.errors import InvalidRequest
+from fev4b_vllm.errors import InvalidRequest, Setting
 from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
@@ -21,12 +21,12 @@ class PromptEncoder:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self._builder = builder_for(model)
         self._settings = settings
-        self._separate = settings.question_mode == "separate"
+        self._separate = model.prompt_format.question_mode(settings) == "separate"
 
     def check_question_count(self, count: int) -> None:
         if count > self._settings.max_questions:
-            message = f"{count} questions, and the limit is {self._settings.max_questions} (--max-questions)"
-            raise InvalidRequest.at(["questions"], "too_long", message)
+            message = f"{count} questions, and the limit is {self._settings.max_questions} ("
+            raise InvalidRequest.at(["questions"], "too_long", message, Setting("max_questions"), ")")
 
     def text_size(self, request: DecisionRequest) -> int:
         """About how many bytes `encode` has to tokenize."""
@@ -47,11 +47,9 @@ class PromptEncoder:
             if tokens > max_prompt_tokens:
                 raise _long_prompt(str(tokens), max_prompt_tokens)
             if self._separate and total > self._settings.max_request_tokens:
-                raise _too_many(
-                    f"{len(prompts)} of the {len(request.questions)} sequences already have {total} tokens together, "
-                    f"and the limit is {self._settings.max_request_tokens} (--max-request-tokens)",
-                    max_prompt_tokens,
-                )
+                so_far = f"{len(prompts)} of the {len(request.questions)} sequences"
+                excess = f"{so_far} already have {total} tokens together"
+                raise _too_many(excess, self._settings.max_request_tokens, "max_request_tokens", max_prompt_tokens)
         return prompts
 
     def tokenize(self, request: DecisionRequest, max_prompt_tokens: int) -> Tokenized:
@@ -80,10 +78,11 @@ class PromptEncoder:
 
 
 def _long_prompt(tokens: str, limit: int) -> InvalidRequest:
-    return _too_many(f"the prompt has {tokens} tokens, and the limit is {limit} (--max-model-len)", limit)
+    return _too_many(f"the prompt has {tokens} tokens", limit, "max_model_len", limit)
 
 
-def _too_many(excess: str, max_prompt_tokens: int) -> InvalidRequest:
+def _too_many(excess: str, limit: int, setting: str, max_prompt_tokens: int) -> InvalidRequest:
     # Jev's callers search the text for the type's name. LiteLLM and Pydantic AI search it for OpenAI's words.
-    message = f"max_tokens_exceeded: {excess}; this model's maximum context length is {max_prompt_tokens} tokens"
-    return InvalidRequest.at([], "max_tokens_exceeded", message)
+    cause = f"max_tokens_exceeded: {excess}, and the limit is {limit} (", Setting(setting), "); "
+    context = f"this model's maximum context length is {max_prompt_tokens} tokens"
+    return InvalidRequest.at([], "max_tokens_exceeded", cause, context)

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS, _resolve_module_name
 
+from fev4b_vllm.vllm_plugin.config import ChatWorkerConfig
 from fev4b_vllm.vllm_plugin.pooler import OptionPooler
 from fev4b_vllm.vllm_plugin.ticks import tick_after_each_layer
 from fev4b_vllm.vllm_plugin.unloaded import mark, unloaded
@@ -31,7 +32,7 @@ def __getattr__(architecture: str) -> type:
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             # Bare rows of the LM head would miss the bias, scale or soft cap that some architectures apply.
             self.pooler = OptionPooler(self.compute_logits)
-            if vllm_config.additional_config["fev4b"]["upcast"]:
+            if ChatWorkerConfig.of(vllm_config).upcast:
                 keep_matrices_in_bf16(self)
             if vllm_config.model_config.enforce_eager:
                 tick_after_each_layer(self, vllm_config)

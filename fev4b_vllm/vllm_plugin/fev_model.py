@@ -13,7 +13,6 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.interfaces_base import attn_type
 
 from fev4b_vllm.backbone.backend import Backend
-from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.layout import TUNING_TOKENS
 from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.quantized import Int8Backbone
@@ -21,6 +20,7 @@ from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import ids_of
 from fev4b_vllm.backbone.weights import Weights, text_tensors
 from fev4b_vllm.model.adapter import under_bare_names
+from fev4b_vllm.vllm_plugin.config import DecisionWorkerConfig
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
 from fev4b_vllm.vllm_plugin.ticks import tick_after_each_layer, ticking_reference_backend, ticking_tensors
 
@@ -47,30 +47,30 @@ class Fev4BForDecision(nn.Module):
         if vllm_config.scheduler_config.enable_chunked_prefill or vllm_config.cache_config.enable_prefix_caching:
             raise ValueError("Noncausal attention needs whole prompts: no chunked prefill and no prefix caching")
         self._vllm_config = vllm_config
-        self._ours = vllm_config.additional_config["fev4b"]
+        self._config = DecisionWorkerConfig.of(vllm_config)
         self._dtype = vllm_config.model_config.dtype
         self._device = torch.empty(0).device  # vLLM makes this worker's device the default while it builds a model
-        self._needs_tuning = fused = self._ours["fused_backend"]
+        self._needs_tuning = fused = self._config.fused_backend
         self._backend_type = backend_type(fused) if fused else ticking_reference_backend(vllm_config)
         self.pooler = SlottedPooler(self.read_out)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         logger.info("Loading the weights")
-        adapters = [under_bare_names(load_file(path)) for path in self._ours["adapters"]]  # mapped, not read
+        adapters = [under_bare_names(load_file(path)) for path in self._config.adapters]  # mapped, not read
         group = get_tp_group()
         share = Weights(
             ticking_tensors(text_tensors(weights), self._vllm_config),
             adapters,
-            self._ours["lora_scale"],
+            self._config.lora_scale,
             self._device,
             self._dtype,
             group.rank_in_group,
             group.world_size,
         )
-        parts, samples = (BackboneConfig(**self._ours["config"]), share, group.all_reduce), self._ours["int8"]
-        self.backbone = Int8Backbone(*parts, **samples) if samples else Backbone(*parts)
+        parts, samples = (self._config.backbone, share, group.all_reduce), self._config.int8_samples
+        self.backbone = Int8Backbone(*parts, *samples) if samples else Backbone(*parts)
         tick_after_each_layer(self.backbone, self._vllm_config)
-        self._readout = load_file(self._ours["readout"])["weight"].to(self._device, torch.float32, copy=True)
+        self._readout = load_file(self._config.readout)["weight"].to(self._device, torch.float32, copy=True)
         ctypes.CDLL(None).malloc_trim(0)  # or the load's temporaries stay resident, in the gaps between the weights
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.gpu.graphed import GraphedBackbone
 from fev4b_vllm.backbone import fused, layout, reference
-from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.fused import FusedBackend
 from fev4b_vllm.backbone.reference import ReferenceBackend
@@ -27,7 +26,7 @@ from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import MAX_OVERLAYS, ModelSettings
-from tests.support.backbone import all_read, empty_backbone, load_backbone, some_read, step
+from tests.support.backbone import all_read, backbone_config, empty_backbone, load_backbone, some_read, step
 from tests.support.card import kernels
 from tests.support.card.graphs import Graph, as_launch, emulate_graphs
 from tests.support.card.hollow import Hollow, hollow_kernels
@@ -115,7 +114,7 @@ def test_the_memory_estimate_is_a_close_upper_bound(
     """For one prompt, and for as many as a step has slots, on a card where torch has no fused attention."""
     monkeypatch.setattr(reference, "_ATTENTION_BACKENDS", [SDPBackend.MATH])
     width = width | {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
-    shape, shortest = BackboneConfig.of(text_config(width, 4)), layout.SHORTEST_PROMPT
+    shape, shortest = backbone_config(text_config(width, 4)), layout.SHORTEST_PROMPT
     with Hollow() as card:  # not in inference mode, which would hide the temporaries inside attention
         hollow_kernels(card, monkeypatch.setattr)
         backbone = empty_backbone(width, 4, dtype, tp_size, overlays, device="cpu", int8=int8)

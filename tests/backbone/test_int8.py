@@ -246,7 +246,7 @@ def test_the_checks_of_a_start_in_graphs(tmp_path, fused_backend, monkeypatch):
         parity = asyncio.run(
             ParityCheck(engine, replace(subject, adapter=3), other, [96, 256], 1024, 0, drift.logits).run()
         )
-        asyncio.run(self_check(engine, samples, replace(described, overlays=described.overlays[:1]), 200, 0, drift))
+        asyncio.run(self_check(engine, samples, replace(described, adapters=described.adapters[:2]), 200, 0, drift))
         return drift, parity
 
     drift, parity = start()

@@ -37,9 +37,10 @@ def set_up(tmp_path):
         config.save_pretrained(tmp_path)
         save_file(tensors or {"norm": torch.zeros(1)}, tmp_path / "model.safetensors")
         (tmp_path / "chat_template.jinja").write_text("")
+        (tmp_path / "tokenizer_config.json").write_text("{}")
         model, settings = describe_chat_model(tmp_path, "chat"), EngineSettings(**flags)
         family = family_of(model, settings, device)
-        lengths = fit_lengths(family.tensor_bytes, device, family.max_positions, settings)
+        lengths = fit_lengths(family.tensor_bytes, device, family.default_length, settings)
         return SimpleNamespace(family=family, arguments=engine_arguments(model, family, lengths, settings, device))
 
     return set_up
@@ -169,7 +170,7 @@ def test_a_convolution_is_not_widened(shape, dtype):
 
 
 def test_int8_is_refused(set_up):
-    with pytest.raises(StartupError, match="--quantization=int8 is for Fev"):
+    with pytest.raises(StartupError, match="--quantization=int8 is not for chat models"):
         set_up("llama", quantization="int8")
 
 

@@ -77,7 +77,7 @@ def test_embedding_an_id_ignores_its_adapter(package):
 def arguments(folder, device=A10, **settings):
     model, settings = load_model(ModelSettings(model_dir=folder)), EngineSettings(**settings)
     family = family_of(model, settings, device)
-    lengths = fit_lengths(family.tensor_bytes, device, family.max_positions, settings)
+    lengths = fit_lengths(family.tensor_bytes, device, family.default_length, settings)
     return engine_arguments(model, family, lengths, settings, device)
 
 
@@ -148,7 +148,7 @@ def lengths(gib, capability=(8, 6), **settings):
     """For Fev's real shape, with `gib` free."""
     device, settings = Device("card", int(gib * GIB), capability), EngineSettings(**settings)
     family = full_size_family(settings, device)
-    return fit_lengths(family.tensor_bytes, device, family.max_positions, settings)
+    return fit_lengths(family.tensor_bytes, device, family.default_length, settings)
 
 
 def test_fev_fits_a_16_gb_card_or_computer_at_full_length():

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
+from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
 from fev4b_vllm.backbone import projection
@@ -20,10 +21,12 @@ from tests.support.package import ALPHA, RANK, TARGETS, tensor_shapes, text_conf
 CALIBRATION = list(range(100, 200))
 _DTYPES = torch.int32, torch.int64, torch.bool
 
+backbone_config = TypeAdapter(BackboneConfig).validate_python
+
 
 def read_package(package, overlays=()):
     """Its shape, its tensors, and those of each adapter."""
-    shape = BackboneConfig.of(json.loads((package / "checkpoint/config.json").read_text())["text_config"])
+    shape = backbone_config(json.loads((package / "checkpoint/config.json").read_text())["text_config"])
     tensors = {}
     for shard in package.glob("checkpoint/model-*.safetensors"):
         tensors |= text_tensors(load_file(shard).items())
@@ -68,7 +71,7 @@ def empty_backbone(width, layers, dtype=torch.bfloat16, tp_size=1, overlays=0, d
             adapter[f"{module}.lora_A.weight"] = tensor.new_empty(RANK, tensor.shape[1])
             adapter[f"{module}.lora_B.weight"] = tensor.new_empty(tensor.shape[0], RANK)
     weights = Weights(tensors, [adapter] * (1 + overlays), 1.0, torch.device(device), dtype, tp_size=tp_size)
-    shape = BackboneConfig.of(config)
+    shape = backbone_config(config)
     return Int8Backbone(shape, weights, calibration=[CALIBRATION]) if int8 else Backbone(shape, weights)
 
 

@@ -103,7 +103,7 @@ def _load_as_a_user(endpoint, hub_id, revision, *extras):
     try:
         settings = ModelSettings.of(model=hub_id, revision=revision)
         model = load_model(settings, vet=builder_for)
-        print(model.name, model.fingerprint)
+        print(model.name, model.variants[0].fingerprint)
         if "recorded" in extras:
             print(len(recorded_answers(model, settings).replays), "recorded")
     except StartupError as error:

@@ -7,8 +7,9 @@ import pytest
 
 from fev4b_vllm.api.identity import Identity
 from fev4b_vllm.errors import InputError
-from fev4b_vllm.model.spec import Model, Readout
+from fev4b_vllm.model.spec import ChatModel, DecisionModel
 from fev4b_vllm.prompt import chat, decision, text
+from fev4b_vllm.prompt_formats import DECISION_FORMATS
 from fev4b_vllm.serving.prior_bias import BLANK_STATES
 from fev4b_vllm.serving.prompt_digest import prompt_digest
 from fev4b_vllm.tools.batch.journal import Journal, read_record
@@ -17,8 +18,9 @@ from tests.support.overlays import overlay_flags
 from tests.support.server import ROOT, noul_request
 from tests.support.tools import tool, write_jsonl
 
-CHAT = Model("chat", "", "", Path(), "")
-FEV = Model("fev", "", "", Path(), "", readout=Readout(Path(), "", ()))
+BLANK = {"version": "", "release_date": "", "weights_dir": Path()}
+CHAT = ChatModel("chat", architecture="", chat_template="", bos_token="", eos_token="", **BLANK)
+FEV = DecisionModel("fev", prompt_format=DECISION_FORMATS[0], config=None, readout=Path(), codes=(), **BLANK)
 
 
 @pytest.fixture

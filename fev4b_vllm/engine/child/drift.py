@@ -7,7 +7,7 @@ from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.parity import difference
 from fev4b_vllm.engine.child.samples import with_whole_readout
 from fev4b_vllm.engine.interface import Drift, Logits
-from fev4b_vllm.errors import TooLossy
+from fev4b_vllm.errors import Setting, TooLossy
 from fev4b_vllm.prompt import Prompt
 
 # `benchmarks.int8` compares these limits with the drift of a good recipe and a bad one, on trained weights.
@@ -24,8 +24,9 @@ async def measure_drift(
     drift = drift_between(unquantized, quantized, options, temperature)
     if is_gross(drift):
         raise TooLossy(
-            f"--quantization=int8 {drift}. The limits are {MAX_MEAN_DISTANCE} on average and "
-            f"{MAX_LOGIT_DIFFERENCE:.0%}, so its answers would be wrong. Leave it out, and please report this message."
+            Setting("quantization", "int8"),
+            f" {drift}. The limits are {MAX_MEAN_DISTANCE} on average and "
+            f"{MAX_LOGIT_DIFFERENCE:.0%}, so its answers would be wrong. Leave it out, and please report this message.",
         )
     return drift
 

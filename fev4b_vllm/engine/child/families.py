@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import asdict
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +9,6 @@ from transformers import AutoConfig
 from vllm.config import AttentionConfig
 from vllm.config.model import MODEL_ARCH_CONFIG_CONVERTORS, ModelArchConfigConvertorBase
 
-from fev4b_vllm.backbone.config import BackboneConfig
 from fev4b_vllm.backbone.footprint import step_bytes
 from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.backbone.model import Backbone
@@ -19,12 +17,13 @@ from fev4b_vllm.backbone.tags import tagged
 from fev4b_vllm.backbone.weights import Weights, WeightsError, text_tensors
 from fev4b_vllm.engine.child.hardware import Device
 from fev4b_vllm.engine.child.samples import Samples
-from fev4b_vllm.errors import StartupError
+from fev4b_vllm.errors import Setting, StartupError
 from fev4b_vllm.model import adapter, files
-from fev4b_vllm.model.spec import Model, Readout
+from fev4b_vllm.model.spec import ChatModel, DecisionModel, Model
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings
 from fev4b_vllm.vllm_plugin import ARCHITECTURE, chat_model
+from fev4b_vllm.vllm_plugin.config import ChatWorkerConfig, DecisionWorkerConfig
 
 _KV_BLOCK_TOKENS = 128
 _ALLOCATOR_SLACK = 1.25
@@ -36,7 +35,7 @@ class ModelFamily(Protocol):
     eager: bool
     fused_backend: bool
     execution: str  # for the summary
-    max_positions: float  # infinite if the model has no limit
+    default_length: int  # of the longest prompt
     ticks_per_step: int
 
     def tensor_bytes(self, step_tokens: int) -> int:
@@ -46,8 +45,8 @@ class ModelFamily(Protocol):
 
 
 def family_of(model: Model, settings: EngineSettings, device: Device) -> ModelFamily:
-    if model.readout and model.shape:
-        return DecisionFamily(model, model.readout, model.shape, settings, device)
+    if isinstance(model, DecisionModel):
+        return DecisionFamily(model, settings, device)
     return ChatFamily(model, settings, device)
 
 
@@ -60,23 +59,22 @@ def _dtype(settings: EngineSettings, device: Device) -> str:
 class DecisionFamily:
     """Fev or a bare checkpoint, on our backbone."""
 
-    def __init__(
-        self, model: Model, readout: Readout, config: BackboneConfig, settings: EngineSettings, device: Device
-    ) -> None:
+    def __init__(self, model: DecisionModel, settings: EngineSettings, device: Device) -> None:
+        config = model.config
         if settings.quantization == "fp8":
-            raise StartupError("--quantization=fp8 is for chat models only. Use int8, or leave it out.")
+            raise StartupError(Setting("quantization", "fp8"), " is for chat models only. Use int8, or leave it out.")
         if settings.dtype == "float16":
-            raise StartupError("--dtype=float16 can overflow in this model. Use bfloat16 or float32.")
+            raise StartupError(Setting("dtype", "float16"), " can overflow in this model. Use bfloat16 or float32.")
         if not config.splits_into(settings.tensor_parallel_size):
             sizes = ", ".join(str(tp_size) for tp_size in range(1, 17) if config.splits_into(tp_size))
-            raise StartupError(f"--tensor-parallel-size must divide this model's heads. Use one of {sizes}.")
-        self._model, self._readout, self._config, self._tp_size = model, readout, config, settings.tensor_parallel_size
+            raise StartupError(Setting("tensor_parallel_size"), f" must divide this model's heads. Use one of {sizes}.")
+        self._model, self._config, self._tp_size = model, config, settings.tensor_parallel_size
         self._int8 = settings.quantization == "int8"
         self.dtype = _dtype(settings, device)
         self.fused_backend = device.is_gpu and self.dtype == "bfloat16" and not settings.eager
         self.eager = not self.fused_backend
         self.execution = "fused backend in CUDA graphs" if self.fused_backend else "reference backend"
-        self.max_positions: float = config.max_position_embeddings
+        self.default_length = min(model.prompt_format.max_prompt_tokens, config.max_position_embeddings)
         self.ticks_per_step = len(config.layer_types)
         self._weight_bytes = sum(parameter.nbytes for parameter in self._without_values().parameters())
 
@@ -88,36 +86,34 @@ class DecisionFamily:
         return self._weight_bytes + int(_ALLOCATOR_SLACK * working)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
-        adapters = [variant.adapter for variant in self._model.variants if variant.adapter]
-        ours = {
-            "config": asdict(self._config),
-            "readout": str(self._readout.path),
-            "adapters": [str(each.path) for each in adapters],
-            "lora_scale": adapters[0].scale if adapters else 0.0,  # every overlay has the released adapter's config
-            "fused_backend": self.fused_backend,
-            "int8": self._int8_samples() if self._int8 else None,
-        }
+        adapters = self._model.adapters
+        config = DecisionWorkerConfig(
+            backbone=self._config,
+            readout=self._model.readout,
+            adapters=[each.path for each in adapters],
+            lora_scale=adapters[0].scale if adapters else 0.0,  # every overlay has the released adapter's config
+            fused_backend=self.fused_backend,
+            int8_samples=self._int8_samples() if self._int8 else None,
+        )
         return {
             "hf_overrides": {"architectures": [ARCHITECTURE]},
             "worker_cls": "fev4b_vllm.vllm_plugin.fev_worker.FevWorker",
-            "additional_config": {"fev4b": ours},
+            "additional_config": config.as_additional_config(),
             # There is no cache, so vLLM never sizes one. Given any size, the CPU worker skips its warm-up, a whole step
             # of the longest prompt, and the GPU worker's profiling step asks for no share of the card.
             "kv_cache_memory_bytes": 1,
         }
 
-    def _int8_samples(self) -> dict[str, list[list[int]]]:
+    def _int8_samples(self) -> tuple[list[list[int]], list[list[int]]]:
         samples = Samples(builder_for(self._model))
-        return {
-            "calibration": [each.token_ids for each in samples.calibration()],
-            "probes": [tagged(each.token_ids, each.adapter, each.positions) for each in samples.probes()],
-        }
+        probes = [tagged(each.token_ids, each.adapter, each.positions) for each in samples.probes()]
+        return [each.token_ids for each in samples.calibration()], probes
 
     def _without_values(self) -> Backbone:
         """One rank's backbone on meta tensors, which also finds a missing tensor before anything is loaded."""
         shapes = text_tensors(files.weight_shapes(self._model.weights_dir).items())
         tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        stored = files.tensor_shapes(self._model.adapter.path) if self._model.adapter else {}
+        stored = files.tensor_shapes(self._model.adapters[0].path) if self._model.adapters else {}
         factors = {name: torch.empty(shape, device="meta") for name, shape in adapter.under_bare_names(stored).items()}
         adapters, dtype = [factors] * len(self._model.variants), getattr(torch, self.dtype)
         weights = Weights(tensors, adapters, 1.0, torch.device("meta"), dtype, tp_size=self._tp_size)
@@ -132,9 +128,9 @@ class ChatFamily:
 
     fused_backend = False
 
-    def __init__(self, model: Model, settings: EngineSettings, device: Device) -> None:
+    def __init__(self, model: ChatModel, settings: EngineSettings, device: Device) -> None:
         if settings.quantization == "int8":
-            raise StartupError("--quantization=int8 is for Fev and its checkpoints only. Use fp8, or leave it out.")
+            raise StartupError(Setting("quantization", "int8"), " is not for chat models. Use fp8, or leave it out.")
         self._model, self._settings, self._device = model, settings, device
         config = AutoConfig.from_pretrained(model.weights_dir, trust_remote_code=False)
         # Configs name their sizes in many ways, or leave them to a default of their class.
@@ -143,8 +139,9 @@ class ChatFamily:
         if not device.is_gpu and config.model_type in _FIRST_MAMBA:
             raise StartupError(f"vLLM's CPU build can't run {model.architecture}. Use a GPU, or another model.")
         if not device.is_gpu and self._sizes.num_experts and settings.data_parallel_size > 1:
-            raise StartupError("A mixture of experts can't run with --data-parallel-size on a CPU. Leave it out.")
-        self.max_positions: float = self._sizes.derived_max_model_len_and_key[0]
+            raise StartupError(Setting("data_parallel_size"), " doesn't work for a mixture of experts on a CPU.")
+        max_positions = self._sizes.derived_max_model_len_and_key[0]  # infinite if the model has no limit
+        self.default_length = int(min(model.prompt_format.max_prompt_tokens, max_positions))
         self.dtype = _dtype(settings, device)
         self.eager = not device.is_gpu if settings.eager is None else settings.eager
         self.execution = "eager" if self.eager else "compiled"
@@ -167,7 +164,7 @@ class ChatFamily:
             "hf_overrides": {"head_dtype": "model"},
             "model_class_overrides": {architecture: f"{chat_model.__name__}:{architecture}"},
             "worker_cls": "fev4b_vllm.vllm_plugin.chat_worker.ChatWorker",
-            "additional_config": {"fev4b": {"upcast": self._upcast}},
+            "additional_config": ChatWorkerConfig(upcast=self._upcast).as_additional_config(),
             "quantization": self._settings.quantization,
             "kv_cache_memory_bytes": self._cache_bytes(step_tokens),
             **self._without_flashinfer(),

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
-from fev4b_vllm.errors import StartupError
-from fev4b_vllm.settings import EngineSettings
+from fev4b_vllm.errors import Setting, StartupError
+from fev4b_vllm.settings import WORKERS, EngineSettings
 
 _TURING, _AMPERE = (7, 5), (8, 0)
 
@@ -54,23 +54,19 @@ def _visible_gpus(most: int) -> list[Device]:
 
 def choose_gpu(gpus: list[Device], settings: EngineSettings) -> Device:
     if not gpus:
-        raise StartupError(
-            f"vLLM's CUDA build finds no GPU{f' at --device={settings.device}' if settings.first_gpu else ''}. "
-            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or install the `cpu` extra."
-        )
+        where = (" at ", Setting("device", settings.device)) if settings.first_gpu else ""
+        advice = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or install the `cpu` extra."
+        raise StartupError("vLLM's CUDA build finds no GPU", where, f". {advice}")
     if len(gpus) < settings.workers and settings.distributed_executor_backend != "ray":
-        raise StartupError(
-            f"--tensor-parallel-size times --data-parallel-size is {settings.workers}, and the visible GPUs are "
-            f"{len(gpus)}. Lower them, or check CUDA_VISIBLE_DEVICES."
-        )
+        found = f" is {settings.workers}, and the visible GPUs are {len(gpus)}. "
+        raise StartupError(WORKERS, found, "Lower them, or check CUDA_VISIBLE_DEVICES.")
     oldest = min(gpus, key=lambda gpu: gpu.capability or ())
     if oldest.capability and oldest.capability < _TURING:
         raise StartupError(f"vLLM doesn't run on the {oldest.name}. Use a GPU from Ampere on, or the `cpu` extra.")
     if not oldest.has_bf16 and settings.dtype in ("auto", "bfloat16"):
-        raise StartupError(
-            f"The {oldest.name} is older than Ampere, so it has no BF16. Use a newer GPU (A10, L4, RTX 30 series "
-            "or later), or pass --dtype=float32, which is many times slower."
-        )
+        cause = f"The {oldest.name} is older than Ampere, so it has no BF16. "
+        advice = "Use a newer GPU (A10, L4, RTX 30 series or later), or pass "
+        raise StartupError(cause, advice, Setting("dtype", "float32"), ", which is many times slower.")
     return replace(oldest, free_bytes=min(gpu.free_bytes for gpu in gpus))
 
 

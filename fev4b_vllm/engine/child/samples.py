@@ -55,7 +55,8 @@ class Samples:
 
     def probes(self) -> list[Prompt]:
         """Their answers are meant to be uncertain, since rounding can't move a certain one."""
-        return [self._builder.build(state, _QUESTIONS) for state in _PROBE_STATES]
+        groups = [_QUESTIONS] if "joint" in self._builder.format.question_modes else [[each] for each in _QUESTIONS]
+        return [self._builder.build(state, group) for state in _PROBE_STATES for group in groups]
 
     def with_other_ending(self, prompt: Prompt) -> Prompt:
         """As long as `prompt`, and equal to it up to its first read position only."""
@@ -64,7 +65,10 @@ class Samples:
         return replace(prompt, token_ids=kept + list(itertools.islice(ending, len(prompt.token_ids) - len(kept))))
 
     def _fill(self, sentence: str, max_tokens: int) -> Prompt:
-        """The sentence once, or as often as fits."""
+        """The sentence once, or as often as fits.
+
+        It has three questions in any format, because the attention check needs tokens after a read position.
+        """
         twice, thrice = (len(self._builder.build(sentence * n, _QUESTIONS).token_ids) for n in (2, 3))
         repeats = max(1, 2 + (max_tokens - twice) // (thrice - twice))
         return self._builder.build(sentence * repeats, _QUESTIONS)

@@ -13,7 +13,7 @@ from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.interface import Drift, Logits
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.model.spec import Model
+from fev4b_vllm.model.spec import DecisionModel, Model
 from fev4b_vllm.prompt import Prompt
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ async def self_check(
         if adapter:
             logger.info("Running the self-check of %s", variant.name)
         await trial(replace(samples.subject(), adapter=adapter)).run()
-    for adapter in sorted({0, len(model.overlays)}):
+    for adapter in sorted({0, len(model.variants) - 1}):
         await trial(replace(samples.subject(long_tokens), adapter=adapter)).run()
 
 
@@ -58,16 +58,16 @@ class _Trial:
         self._mean_limit, self._max_limit = MEAN_BATCH_NOISE + 2 * drift.mean, MAX_BATCH_NOISE + 2 * drift.mean
         self._others = [adapter for adapter in range(len(model.variants)) if adapter != subject.adapter]
         self._options = [len(rows) for rows in subject.rows]
-        self._subject = with_whole_readout(subject) if model.readout else subject
+        self._subject = with_whole_readout(subject) if isinstance(model, DecisionModel) else subject
 
     async def run(self) -> None:
         alone = await self._score(self._subject)
         if not all(math.isfinite(logit) for logits in alone for logit in logits):
             raise self._failed("finite", "the model returns NaN or infinity")
-        if self._model.readout:
+        if isinstance(self._model, DecisionModel):
             noise = max(MIN_LOGIT_CHANGE, 2 * _change(alone[0], (await self._score(self._subject))[0]))
             await self._check_attention(alone, noise)
-            if self._model.adapter:
+            if self._model.adapters:
                 await self._check_adapters(alone, noise)
         await self._check_batch(alone)  # which also proves that the adapter is back as it was
 
@@ -108,11 +108,11 @@ class _Trial:
             await self._engine.scale_adapters(adapters, 1 / ADAPTER_GAIN)
 
     def _probabilities(self, logits: Logits) -> list[list[float]]:
-        temperature = self._model.temperature  # not the overlay's own: a low one would make noise look like a leak
+        temperature = self._model.variants[0].temperature  # an overlay's low one would make noise look like a leak
         return [softmax(each[:count], temperature) for each, count in zip(logits, self._options, strict=True)]
 
     def _failed(self, check: str, finding: str) -> StartupError:
-        of_which = f" of {self._model.variants[self._subject.adapter].name}" if self._model.overlays else ""
+        of_which = f" of {self._model.variants[self._subject.adapter].name}" if self._others else ""
         return StartupError(
             f"Self-check '{check}' failed at {len(self._subject.token_ids)} tokens{of_which}: {finding}. "
             "Answers would be wrong. Please report this message."

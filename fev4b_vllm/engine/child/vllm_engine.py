@@ -26,7 +26,7 @@ from fev4b_vllm.engine.child.warmup import run_largest_step, tokens_per_second, 
 from fev4b_vllm.engine.interface import Drift, EngineInfo, Logits, Parity
 from fev4b_vllm.errors import FastPathFailed, StartupError, TooLossy
 from fev4b_vllm.model import files
-from fev4b_vllm.model.spec import Model
+from fev4b_vllm.model.spec import DecisionModel, Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.settings import EngineSettings
@@ -47,7 +47,7 @@ class VllmEngine:
             self._device = hardware.find_gpu(settings)
         self._model, self._settings = model, settings
         self._family = family_of(model, settings, self._device)
-        self._lengths = fit_lengths(self._family.tensor_bytes, self._device, self._family.max_positions, settings)
+        self._lengths = fit_lengths(self._family.tensor_bytes, self._device, self._family.default_length, settings)
         self.tries_fast_path = self._family.fused_backend
         if self.tries_fast_path:
             # vLLM then captures a whole forward pass as one graph, and leaves compiling to us.
@@ -97,7 +97,7 @@ class VllmEngine:
     async def _start(self) -> EngineInfo:
         family, lengths, replicas = self._family, self._lengths, self._settings.data_parallel_size
         logger.info("Starting vLLM%s", "" if family.eager else "; a first start compiles for minutes")
-        self._vllm = Dispatcher(self._start_vllm(), lengths.prompt, takes_tags=self._model.readout is not None)
+        self._vllm = Dispatcher(self._start_vllm(), lengths.prompt, takes_tags=isinstance(self._model, DecisionModel))
         if unloaded := min(itertools.chain(*await self._vllm.ask_workers("unloaded_parameters")), default=None):
             raise files.damaged(self._model.weights_dir, f"lacks a tensor for {unloaded}")
         # The parity limit grows with the reference backend's drift. The fused backend's drift would include its faults.
@@ -126,7 +126,7 @@ class VllmEngine:
 
         unquantized = await self.unquantized_logits()
         try:
-            drift = await measure_drift(score, self._samples.probes(), unquantized, self._model.temperature)
+            drift = await measure_drift(score, self._samples.probes(), unquantized, self._model.variants[0].temperature)
         except TooLossy:
             if fused:
                 raise FastPathFailed("INT8 changes the answers too much, but only on the fused backend.") from None
@@ -138,7 +138,7 @@ class VllmEngine:
         logger.info("Checking the fused backend against the reference backend")
         samples, lengths = self._samples, self._lengths
         subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
-        subject = replace(subject, adapter=len(self._model.overlays))  # so that its steps mix two adapters
+        subject = replace(subject, adapter=len(self._model.variants) - 1)  # so that its steps mix two adapters
         buckets = self._config.compilation_config.cudagraph_capture_sizes
         check = ParityCheck(self, subject, other, buckets, lengths.step, drift=drift.logits)
         found = [await replace(check, replica=replica).run() for replica in range(self._settings.data_parallel_size)]

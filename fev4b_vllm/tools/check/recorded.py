@@ -10,8 +10,8 @@ from typing import Any
 from fev4b_vllm.errors import FevError
 from fev4b_vllm.model import files
 from fev4b_vllm.model.locate import download
-from fev4b_vllm.model.package import read_manifest
-from fev4b_vllm.model.spec import Model
+from fev4b_vllm.model.schemas import Manifest
+from fev4b_vllm.model.spec import Adapter, Model
 from fev4b_vllm.settings import ModelSettings
 from fev4b_vllm.tools.compare import Replay, side_of
 from fev4b_vllm.tools.settings import InputSettings
@@ -69,16 +69,16 @@ def recorded_answers(model: Model, settings: ModelSettings) -> Recorded:
 
 
 def _is_listed(root: Path, name: str) -> bool:
-    _, listed = read_manifest(root)
-    return bool(listed.get(name, {}).get("sha256") == hashlib.sha256((root / name).read_bytes()).hexdigest())
+    listed = files.read_json(root / "manifest.json", Manifest).files
+    return name in listed and listed[name].sha256 == hashlib.sha256((root / name).read_bytes()).hexdigest()
 
 
 def _why_they_dont_apply(model: Model, settings: ModelSettings) -> str | None:
-    if model.adapter is None:
+    if not isinstance(model.variants[0], Adapter):
         return "Only Fev's package has recorded answers."
     changes = {
         "--adaptation-dir": settings.adaptation_dir is not None,
-        "--question-mode": settings.question_mode != "joint",
+        "--question-mode": settings.question_mode not in (None, model.prompt_format.question_modes[0]),
         "--temperature": settings.temperature != 1,
     }
     flags = " and ".join(flag for flag, is_changed in changes.items() if is_changed)

@@ -33,7 +33,7 @@ async def check(
         "verdict": None,
         "problems": [],
         "model": decider.registry.default.identity.model,
-        "overlays": len(decider.model.overlays),
+        "overlays": len(decider.model.variants) - 1,
         "engine_flags": engine.model_dump(exclude_defaults=True),
         "hardware": machine.hardware(),
         "versions": machine.versions(),
