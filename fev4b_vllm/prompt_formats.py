@@ -39,4 +39,12 @@ CHAT_FORMAT = PromptFormat(template="chat.jinja")
 DECISION_FORMATS = (
     # Fev, and pplx-decider v1.2
     DecisionFormat(protocol=3, name="joint-question-inline-readout-v1", template="fev.jinja"),
+    DecisionFormat(
+        protocol=4,
+        name="joint-chunked-readout-v1",
+        template="pplx-decider-v1.3.jinja",
+        separator="<|fim_middle|>",
+        question_modes=("separate",),
+        max_prompt_tokens=32768,
+    ),
 )

@@ -21,17 +21,17 @@ _SYSTEM = (
 )
 
 
-def _shown(value):
+def shown(value):
     return value if type(value) is str else json.dumps(value, ensure_ascii=False)
 
 
-def _options(question):
+def options_of(question):
     criteria = question.get("criteria") or {}
     match question["type"]:
         case "noul":
             return [criteria.get("false") or "No / false", criteria.get("true") or "Yes / true"]
         case "choice":
-            return [key + ("" if text is None else ": " + _shown(text)) for key, text in criteria.items()]
+            return [key + ("" if text is None else ": " + shown(text)) for key, text in criteria.items()]
     return criteria
 
 
@@ -71,10 +71,10 @@ class Reference:
         assert not outcome.unexpected_keys and not [key for key in outcome.missing_keys if "lora_" in key]
 
     def encode(self, request):
-        user = "State:\n" + _shown(request["state"])
+        user = "State:\n" + shown(request["state"])
         for index, question in enumerate(request["questions"].values()):
-            instructions = _shown(question.get("instructions") or "Choose the best matching option.")
-            lines = "".join(f"{self.codes[i]}: {_shown(text)}\n" for i, text in enumerate(_options(question)))
+            instructions = shown(question.get("instructions") or "Choose the best matching option.")
+            lines = "".join(f"{self.codes[i]}: {shown(text)}\n" for i, text in enumerate(options_of(question)))
             user += f"\n\nQuestion {index}:\n{instructions}\nOptions:\n{lines}<|fim_suffix|>"
         text = (
             f"<|im_start|>system\n{_SYSTEM}<|im_end|>\n<|im_start|>user\n{user}<|im_end|>\n"
@@ -99,6 +99,6 @@ class Reference:
         markers = (ids == self.tokenizer.token_to_id("<|fim_suffix|>")).nonzero()[:, 0]
         logits = (hidden[markers + offset] @ self.readout.T).float() / (temperature or self.temperature)
         return [
-            row[: len(_options(question))].softmax(-1).tolist()
+            row[: len(options_of(question))].softmax(-1).tolist()
             for row, question in zip(logits, request["questions"].values(), strict=True)
         ]
