@@ -30,6 +30,7 @@ def engine_environment(settings: EngineSettings, folder: Path) -> dict[str, str]
         # A single worker then runs inside the engine core on CPU too, as on CUDA, and may use every core.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # it would download and compile kernels at start-up
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or vLLM's import of it starts two processes that each import torch
         # These three are read only when a process starts, and a single worker runs in the engine's own process.
         "GOMP_SPINCOUNT": "1000",  # a spinning thread takes CPU time from the thread that it waits for
         # Keep a step's temporaries for the next, which would otherwise pay a page fault for every 4 KiB.
