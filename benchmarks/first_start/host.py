@@ -23,7 +23,7 @@ from fev4b_vllm.errors import FastPathFailed, StartupError
 from fev4b_vllm.model.description import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.settings import EngineSettings
-from tests.support.card.device import show_torch_a_card, show_triton_a_card
+from tests.support.card.device import long_imports, show_torch_a_card, show_triton_a_card
 from tests.support.card.hollow import Hollow, hollow_graphs, hollow_kernels
 from tests.support.card.platform import show_vllm_a_card
 
@@ -71,6 +71,7 @@ def record_calls(owner: type, method: str, phase: str | None = None) -> None:
     setattr(owner, method, recorded)
 
 
+@long_imports()
 def set_up_vllm() -> None:
     show_triton_a_card(CAPABILITY)
     show_vllm_a_card(CAPABILITY, CARD["free_bytes"])

@@ -59,7 +59,7 @@ def test_the_27b_needs_int8_for_a_48_gb_card():
     assert re.search(r"needs at least (49|5\d)\.\d GiB.*--quantization", report)
 
 
-@pytest.mark.parametrize("gib", [GIB_OF_16_GB, pytest.param(GIB_OF_24_GB, marks=pytest.mark.variation)])
+@pytest.mark.parametrize("gib", [GIB_OF_16_GB, GIB_OF_24_GB])
 def test_the_fallback_starts_at_full_length(gib):
     report = benchmark("first_start", "--card-gib", gib, "--enforce-eager", "--profiling-step", "--overlays", 2)
     assert report.endswith("reference backend, for prompts of up to 16384 tokens.\n")
@@ -74,7 +74,7 @@ def test_a_step_that_outgrows_the_card_fails_the_start(tmp_path):
     assert "FAIL: it runs out of memory" in report.splitlines()[-1] and phases(report)["vLLM's profiling step"][2] > 24
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--quantization", "int8"], marks=pytest.mark.variation)], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--quantization", "int8"]], ids=str)
 def test_the_gpu_benchmark_rehearses_the_server(flags):
     report = benchmark("gpu", "--rehearse", "--minutes", 30, *flags)
     assert ("int8, fused backend" in report) == bool(flags)
@@ -82,7 +82,7 @@ def test_the_gpu_benchmark_rehearses_the_server(flags):
     assert report.count("The server over HTTP, on the fused backend") == report.count("The backends agree") == 2
 
 
-@pytest.mark.parametrize("flag", ["--profile", pytest.param("--backbone", marks=pytest.mark.variation)])
+@pytest.mark.parametrize("flag", ["--profile", "--backbone"])
 def test_the_gpu_benchmark_rehearses_the_backbone(flag):
     """Here Inductor's kernels run too, built for the CPU."""
     report = benchmark("gpu", "--rehearse", "--minutes", 30, flag)

@@ -69,9 +69,7 @@ def test_the_kernels_compile_once_for_all_lengths_and_are_few(flags, most):
     assert 400 < int(launches["total"].replace(",", "")) <= most
 
 
-@pytest.mark.parametrize(
-    ("flags", "limit"), [([], 1e-5), pytest.param(["int8"], 0.03, marks=pytest.mark.variation)], ids=["bf16", "int8"]
-)
+@pytest.mark.parametrize(("flags", "limit"), [([], 1e-5), (["int8"], 0.03)], ids=["bf16", "int8"])
 def test_inductors_cuda_kernels_in_tritons_interpreter(tmp_path, flags, limit):
     """With Fev's head size, and its two value heads to a key head, so that the same kernels are joined."""
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}

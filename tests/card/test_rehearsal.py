@@ -62,7 +62,7 @@ def check_answers(server, cases):
     ("card", "flags"),
     [
         (A10 | {"kernels": "interpreted"}, []),
-        pytest.param(H100, ["--tensor-parallel-size", 2], marks=pytest.mark.variation),
+        (H100, ["--tensor-parallel-size", 2]),
     ],
     ids=["interpreted", "two-hoppers"],
 )
@@ -82,7 +82,7 @@ def test_padded_steps_give_the_oracles_numbers(start, cases, card, flags):
     ("card", "flags", "limit"),
     [
         (H100 | {"fp32": True}, ["--dtype", "float32", "--tensor-parallel-size", 2], FP32_LIMIT),
-        pytest.param(A10 | {"v2": True}, [], LIMIT, marks=pytest.mark.variation),
+        (A10 | {"v2": True}, [], LIMIT),
     ],
     ids=["fp32-on-two-hoppers", "bf16-on-the-v2-runner"],
 )
@@ -134,15 +134,16 @@ def test_int8_in_the_graphs_of_two_cards_with_overlays(start, tiny, tmp_path):
     ("fault", "reason"),
     [
         ("stale padding", "in the check 'padding'"),
-        pytest.param("crash", "it crashed: .*died", marks=pytest.mark.variation),
-        pytest.param("hang", "it made no progress for 90 s", marks=pytest.mark.variation),
+        ("crash", "it crashed: .*died"),
+        ("hang", "it made no progress for 10 s"),
     ],
 )
 def test_the_reference_backend_serves_when_the_fused_one_fails(start, cases, fault, reason):
-    impatient = ["--fast-path-timeout", 90] if fault == "hang" else []  # vLLM's imports show no progress either
+    impatient = ["--fast-path-timeout", 10] if fault == "hang" else []
     with start(A10 | {"fault": fault}, "--max-model-len", 512, *impatient) as server:
         assert re.search(f"ERROR The fast path failed: {reason}", server.log)
         assert re.search(f"Ready at .* reference backend.* The fast path failed: {reason}", server.log)
+        assert ("a kernel hangs" in server.log) == (fault == "hang")
         assert server.metric("fev_fast_path_failed") == 1
         check_answers(server, cases)
 

@@ -134,7 +134,6 @@ def tiny(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.variation
 def test_compiled_and_without_max_position_embeddings(tiny, tokenizer, tmp_path):
     config = json.loads((tiny / "config.json").read_text())
     del config["max_position_embeddings"]
@@ -150,7 +149,6 @@ def test_compiled_and_without_max_position_embeddings(tiny, tokenizer, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.variation
 def test_a_model_with_a_recurrent_state_and_no_attention(tiny, tokenizer):
     sizes = {"hidden_size": 128, "num_heads": 4, "n_groups": 1, "state_size": 64, "chunk_size": 64}
     config = Mamba2Config(vocab_size=49152, initializer_range=0.1, num_hidden_layers=2, **sizes)

@@ -47,7 +47,7 @@ def test_cancellation_and_then_a_drain(package, expected, reference):
         wait_for(lambda: all(map(is_gone, children)))
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(OWN_PROCESSES, marks=pytest.mark.variation)], ids=["local", "mp"])
+@pytest.mark.parametrize("flags", [(), OWN_PROCESSES], ids=["local", "mp"])
 def test_engine_death(package, flags):
     with Server(REAL, "--model-dir", package, *FLAGS, *flags, env={"FEV_API_KEY": "CANARY"}) as server:
         children, (core,) = server.children, engine_cores(server)

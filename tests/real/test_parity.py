@@ -73,7 +73,6 @@ def test_fp32_with_three_overlays_in_the_same_steps(tp_size, tmp_path, request):
 
 
 @pytest.mark.slow
-@pytest.mark.variation
 def test_fp32_with_one_adapter(package, expected):
     with Server(REAL, "--model-dir", package, "--dtype", "float32", *PATIENT) as server:
         assert_parity([server.decide(each) for each in REQUESTS], expected, FP32_LIMIT)
@@ -81,7 +80,6 @@ def test_fp32_with_one_adapter(package, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.variation
 def test_two_bf16_ranks(package, expected, two_devices):
     with Server(REAL, "--model-dir", package, "--tensor-parallel-size", 2, "--dtype", "bfloat16", *PATIENT) as server:
         assert_parity(server.decide_at_once(REQUESTS), expected)

@@ -23,9 +23,7 @@ def test_compare_passes_a_server_against_itself_and_fails_another_adapter(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("causal", "status", "verdict"), [(False, 0, "pass"), pytest.param(True, 1, "fail", marks=pytest.mark.variation)]
-)
+@pytest.mark.parametrize(("causal", "status", "verdict"), [(False, 0, "pass"), (True, 1, "fail")])
 def test_check_passes_the_oracles_answers_and_no_others(package_copy, causal, status, verdict, capsys):
     add_oracles_recordings(package_copy, REQUESTS[:16], causal=causal)
     flags = ("--dtype", "float32", "--max-model-len", 1024, "--seconds", 0.1, "--concurrency", 4, "--json")
@@ -48,7 +46,6 @@ def test_check_shows_what_int8_does_to_the_oracles_answers(package_copy, capsys)
 
 
 @pytest.mark.slow
-@pytest.mark.variation
 def test_batch_over_banking77_killed_and_resumed(shared, package, real, reference, tmp_path):
     source, output = shared / "labelled/banking77-test.csv", tmp_path / "out.jsonl"
     questions = {"card": {"type": "noul", "instructions": "card?"}}

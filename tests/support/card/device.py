@@ -1,6 +1,7 @@
 """What torch and Triton are told when they ask about the card."""
 
 import contextlib
+import gc
 from types import SimpleNamespace
 
 import torch
@@ -13,6 +14,15 @@ SHARED_MEMORY = {(8, 6): 101376, (9, 0): 232448}  # bytes that one block may use
 
 def returning(value=None):
     return lambda *args, **kwargs: value
+
+
+@contextlib.contextmanager
+def long_imports():
+    """They make many lasting objects, which each full collection would walk again."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 class Stream:

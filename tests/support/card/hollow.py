@@ -5,11 +5,13 @@ booleans are computed as usual. So ids, positions and masks are real, and so is 
 """
 
 import functools
-import math
+import mmap
 import weakref
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.card.graphs import refuse_waiting
@@ -17,6 +19,19 @@ from tests.support.card.graphs import refuse_waiting
 _BLOCK = 512  # CUDA's allocator rounds every size up to this
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _VIEW, _REAL = object(), object()  # plans for the operations that run as usual
+_NORESERVE = 0x4000  # Linux's MAP_NORESERVE
+
+# All hollow tensors lie at the start of these pages. Pages of their own would cost two system calls for each.
+_PAGES = mmap.mmap(-1, 1 << 40, mmap.MAP_PRIVATE | _NORESERVE)
+
+
+class _New(NamedTuple):
+    """The plan for one new tensor."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    shared_elements: int  # the size of its storage in `_PAGES`, or 0 if it needs memory of its own
 
 
 class Hollow(TorchDispatchMode):
@@ -38,6 +53,13 @@ class Hollow(TorchDispatchMode):
         """Or torch.compile would refuse to run inside this mode."""
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """torch would enter `torch.compiler.disable` for each operation. Marking the code once is far cheaper."""
+        skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+        set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+        return False
+
     def reset_peak(self):
         self.peak_bytes = self.live_bytes + self.graph_bytes
 
@@ -47,10 +69,9 @@ class Hollow(TorchDispatchMode):
         if self.capturing:
             refuse_waiting(operation)
         inputs = []
-        signature = operation, _described(args, inputs), _described(kwargs, inputs) if kwargs else None
-        plan = _REAL
-        if any(map(_is_hollow, inputs)) and (plan := self._plans.get(signature)) is None:
-            plan = self._plans[signature] = _plan(operation, args, kwargs)
+        signature = id(operation), _described(args, inputs), _described(kwargs, inputs) if kwargs else None
+        if (plan := self._plans.get(signature)) is None:
+            plan = self._plans[signature] = _plan(operation, args, kwargs) if any(map(_is_hollow, inputs)) else _REAL
         if plan is _VIEW:
             return operation(*args, **kwargs)
         if plan is not _REAL:
@@ -65,13 +86,16 @@ class Hollow(TorchDispatchMode):
     def _allocate(self, plan, inputs):
         if isinstance(plan, int):
             return inputs[plan]
-        if isinstance(plan, Tensor):
-            return self._count(torch.empty_strided(plan.shape, plan.stride(), dtype=plan.dtype, device="cpu"))
+        if isinstance(plan, _New):
+            shape, stride, dtype, elements = plan
+            if elements:
+                return self._count(torch.frombuffer(_PAGES, dtype=dtype, count=elements).as_strided_(shape, stride))
+            return self._count(torch.empty_strided(shape, stride, dtype=dtype, device="cpu"))
         return plan and type(plan)([self._allocate(each, inputs) for each in plan])
 
     def _count(self, tensor):
         storage = tensor.untyped_storage()
-        size, key, captured = math.ceil(storage.nbytes() / _BLOCK) * _BLOCK, storage._cdata, self.capturing
+        size, key, captured = -(-storage.nbytes() // _BLOCK) * _BLOCK, storage._cdata, self.capturing
 
         def change(by):
             if captured:
@@ -114,7 +138,7 @@ def _tensors_in(value):
 
 
 def _plan(operation, args, kwargs):
-    """What the operation returns: a meta tensor for each new result, and an index for an input that it overwrites."""
+    """What the operation returns: a `_New` for each new result, and an index for an input that it overwrites."""
     if torch.Tag.inplace_view in operation.tags or operation.overloadpacket.__name__ in ("item", "_local_scalar_dense"):
         return _REAL
     inputs = []
@@ -133,7 +157,14 @@ def _plan(operation, args, kwargs):
     aliased = [each for each in _tensors_in(result) if each.untyped_storage()._cdata in storages]
     if aliased and operation._schema.is_mutable:
         return storages.index(result.untyped_storage()._cdata)
-    return _VIEW if aliased else result
+    return _VIEW if aliased else _to_allocate(result)
+
+
+def _to_allocate(result):
+    if not isinstance(result, Tensor):
+        return result and type(result)(map(_to_allocate, result))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(result.shape, result.stride(), strict=True))
+    return _New(result.shape, result.stride(), result.dtype, span if result.numel() and _is_hollow(result) else 0)
 
 
 def hollow_kernels(hollow, patch=setattr):

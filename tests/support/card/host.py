@@ -8,14 +8,16 @@ CARD is JSON: `capability`, `gib`, `kernels` (interpreted or quick), and optiona
 import json
 import multiprocessing
 import os
-import signal
+import threading
+import time
 
 import torch
 
 from fev4b_vllm.backbone.layout import BUCKETS
 from fev4b_vllm.engine.child import host
+from fev4b_vllm.engine.progress import tick
 from tests.support.card import kernels
-from tests.support.card.device import show_torch_a_card
+from tests.support.card.device import long_imports, show_torch_a_card
 from tests.support.card.graphs import Graph
 from tests.support.card.platform import show_vllm_a_card
 from tests.support.mixing_host import mixing_engine
@@ -58,20 +60,41 @@ def tell_of_overlapping_steps():
 
 
 def put_in(fault):
-    from fev4b_vllm.backbone import fused, layout
+    from fev4b_vllm.backbone import layout
 
     if fault == "stale padding":
         layout.sequence_starts = lambda positions, padding: (positions == 0) & ~padding
-    elif fault == "hang":  # in the parity check's first check, as a kernel that never ends would
-        attend = fused.FusedBackend.attention
-        fused.FusedBackend.attention = lambda backend, *inputs, **k: (
-            signal.pause() if len(inputs[0]) == 200 else attend(backend, *inputs, **k)
-        )
-    elif fault == "crash":  # in the parity check's first check. As an illegal memory access does, it ends the process.
-        attend = fused.FusedBackend.attention
-        fused.FusedBackend.attention = lambda backend, *inputs, **k: (
-            os._exit(1) if len(inputs[0]) == 200 else attend(backend, *inputs, **k)
-        )
+    elif fault == "hang":  # as a kernel that never ends would
+        in_the_parity_check(ticking_until_it_hangs())
+    elif fault == "crash":  # as an illegal memory access does, it ends the process
+        in_the_parity_check(lambda: os._exit(1))
+
+
+def in_the_parity_check(fault):
+    """Only its first step has 200 tokens."""
+    from fev4b_vllm.backbone.fused import FusedBackend
+
+    attend = FusedBackend.attention
+    FusedBackend.attention = lambda self, query, *rest, **k: (
+        fault() if len(query) == 200 else attend(self, query, *rest, **k)
+    )
+
+
+def ticking_until_it_hangs():
+    """vLLM's own start sends no ticks. With these, a short --fast-path-timeout can run out only in the hang."""
+    hung = threading.Event()
+
+    def keep_ticking():
+        while not hung.wait(0.2):
+            tick(0)
+
+    def hang():
+        os.write(1, b"a kernel hangs\n")
+        hung.set()
+        time.sleep(3600)
+
+    threading.Thread(target=keep_ticking, daemon=True).start()
+    return hang
 
 
 def keep_the_graphs_in_fp32():
@@ -90,6 +113,7 @@ def keep_the_graphs_in_fp32():
     kernels.ATTENTION_DTYPE = torch.float32
 
 
+@long_imports()
 def set_up_vllm():
     kernels.as_on_a_gpu(CAPABILITY)
     if CARD["kernels"] == "quick":
