@@ -28,15 +28,19 @@ from fev4b_vllm.model.spec import Adapter, Model
 from fev4b_vllm.settings import MAX_OVERLAYS, EngineSettings
 from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm
 from tests.support.package import ALPHA, FULL_WIDTH, RANK, WIDTH_27B, build_package
+from tests.support.v13 import make_v13
 
 CONTEXT_BYTES = GIB // 2  # what CUDA takes of a card before any tensor. Assumed, as RESERVE_BYTES is.
 CAPABILITY = (8, 6)  # of the A10G and the RTX 30 series
 SIZES = {"4b": (FULL_WIDTH, 32), "27b": (WIDTH_27B, 64)}  # the width, and the layers
 
 
-def hollow_fev(folder: Path, overlays: int, size: str) -> Model:
+def hollow_model(folder: Path, name: str, overlays: int, size: str) -> Model:
     """Described without the usual check of its files, which would hash 8 GB of zeros."""
     build_package(folder, *SIZES[size], hollow=True)
+    if name == "v1.3":
+        make_v13(folder / "checkpoint")
+        return describe_decider(folder / "checkpoint", name)
     path, names = folder / "adapter" / adapter.WEIGHTS, ["fev-4b", *(f"overlay-{n}" for n in range(overlays))]
     adapters = [Adapter(name, path=path, scale=ALPHA / RANK, origin="released") for name in names]
     return replace(describe_decider(folder / "checkpoint", "fev-4b"), adapters=adapters)
@@ -70,6 +74,7 @@ def main() -> int:
     parser.add_argument(
         "--card-gib", type=float, required=True, help="the card's memory: about 15 if sold as 16 GB, and 22 as 24 GB"
     )
+    parser.add_argument("--model", choices=["fev", "v1.3"], default="fev", help="v1.3 is pplx-decider; no overlays")
     parser.add_argument("--size", choices=SIZES, default="4b", help="27b is the shape of pplx-decider's larger model")
     parser.add_argument("--overlays", type=int, default=0, choices=range(MAX_OVERLAYS + 1), metavar="N")
     parser.add_argument(
@@ -91,7 +96,8 @@ def main() -> int:
         os.environ |= {"HOLLOW_CARD": scratch, "LD_LIBRARY_PATH": str(build_driver_for_vllm(folder))}
         try:
             settings = read_flags(EngineSettings, arguments)
-            info = asyncio.run(start(hollow_fev(folder / "fev", arguments.overlays, arguments.size), settings))
+            model = hollow_model(folder / "model", arguments.model, arguments.overlays, arguments.size)
+            info = asyncio.run(start(model, settings))
             verdict = f"PASS: it starts with {info.device}, for prompts of up to {info.max_prompt_tokens} tokens."
         except StartupError as error:
             verdict = f"FAIL: {error}"
