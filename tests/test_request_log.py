@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fev4b_vllm import logs
-from fev4b_vllm.http.exchange import Exchange
+from fev4b_vllm.http.context import RequestContext
 from tests.support.server import REAL, noul_request, post_bytes, read_response, wait_for
 
 TRACE, PARENT = "0123456789abcdef" * 2, "00000000000000a1"
@@ -24,7 +24,7 @@ def line_of(server, response):
 
 
 def taken(name, value):
-    return Exchange.of({"headers": [(name, value)]})
+    return RequestContext.of({"headers": [(name, value)]})
 
 
 def test_a_callers_ids_are_logged_and_the_first_is_echoed(fake):

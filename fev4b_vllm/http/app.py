@@ -13,41 +13,41 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fev4b_vllm.errors import Unavailable
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.decisions import DecisionRoutes
-from fev4b_vllm.http.gate import Gate, Guard, Origins
 from fev4b_vllm.http.listing import describe_model, list_models
 from fev4b_vllm.http.metrics import Metrics
+from fev4b_vllm.http.middleware import AuthMiddleware, CorsMiddleware, LoggingMiddleware
 from fev4b_vllm.http.openapi import describe_api
 from fev4b_vllm.http.playground import Playground
 from fev4b_vllm.http.responses import HttpError, json_response
-from fev4b_vllm.http.served import Served
+from fev4b_vllm.http.state import AppState
 
 _UNDER_V1 = ("systemone", "decisions", "tokenize", "models")
 _OFF_BY_V1 = {f"{prefix}/{name}" for prefix in ("", "/v1/v1") for name in _UNDER_V1}
 _ONE_MODEL = re.compile(r"((?:/v1)*/models)/(.*)", re.DOTALL)  # a Hub id has a slash
 
 
-def create_app(served: Served, access: Access, origins: Sequence[str], playground: Playground | None) -> ASGIApp:
-    metrics = Metrics(served, access.keys)
-    decisions = DecisionRoutes(served)
+def create_app(state: AppState, access: Access, origins: Sequence[str], playground: Playground | None) -> ASGIApp:
+    metrics = Metrics(state, access.keys)
+    decisions = DecisionRoutes(state)
 
     async def models(http: Request) -> Response:
         name = http.scope.get("model_name")
-        return json_response(list_models(served.decider) if name is None else describe_model(served.decider, name))
+        return json_response(list_models(state.decider) if name is None else describe_model(state.decider, name))
 
     async def health(_: Request) -> Response:
-        if served.status in ("stalled", "stopped"):
-            raise Unavailable(f"The engine has {served.status}.")
-        return json_response({"status": served.status})
+        if state.status in ("stalled", "stopped"):
+            raise Unavailable(f"The engine has {state.status}.")
+        return json_response({"status": state.status})
 
     async def ready(_: Request) -> Response:
-        served.decider.require_ready()
-        return json_response({"status": served.status})
+        state.decider.require_ready()
+        return json_response({"status": state.status})
 
     async def prometheus(_: Request) -> Response:
         return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def openapi(_: Request) -> Response:
-        return json_response(describe_api(served.decider.registry.names, served.decider.max_questions))
+        return json_response(describe_api(state.decider.registry.names, state.decider.max_questions))
 
     posts = {
         "/v1/systemone": decisions.system_one,
@@ -65,7 +65,7 @@ def create_app(served: Served, access: Access, origins: Sequence[str], playgroun
         gets |= dict.fromkeys(playground.paths, playground.send_file)
     routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
     routes += [Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()]
-    # A bare router: a framework's own layers for errors would only cost time, beside `Guard`.
+    # A bare router: a framework's own layers for errors would only cost time, beside `AuthMiddleware`.
     router = Router(routes, redirect_slashes=False)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,14 +75,14 @@ def create_app(served: Served, access: Access, origins: Sequence[str], playgroun
         except HTTPException as error:
             raise _no_route(scope["path"], error) from None
 
-    guarded = Guard(route, access)
-    gate = Gate(Origins(guarded, origins) if origins else guarded, metrics, {*posts, *gets})
+    authorized = AuthMiddleware(route, access)
+    logged = LoggingMiddleware(CorsMiddleware(authorized, origins) if origins else authorized, metrics, {*posts, *gets})
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # Without the caller's text in its path, /v1/models/NAME is logged, counted and refused as /v1/models is.
         if named := _ONE_MODEL.fullmatch(scope["path"]):
             scope["path"], scope["model_name"] = named.groups()
-        await gate(scope, receive, send)
+        await logged(scope, receive, send)
 
     return app
 

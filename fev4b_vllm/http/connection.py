@@ -7,10 +7,10 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from fev4b_vllm.http.context import RequestContext
 from fev4b_vllm.http.descriptors import Descriptors
-from fev4b_vllm.http.exchange import Exchange
-from fev4b_vllm.http.outbox import Outbox
 from fev4b_vllm.http.responses import CALLER_LEFT, HttpError, error_response
+from fev4b_vllm.http.write_buffer import WriteBuffer
 
 MAX_HEADER_BYTES = 64 << 10
 
@@ -25,7 +25,7 @@ class Connection(HttpToolsProtocol):
         self._between_requests = False
         self._header_bytes = 0  # since the last request or piece of a body, so trailers and chunk extensions count too
         self._answering: RequestResponseCycle | None = None  # `cycle` is a later one if requests are pipelined
-        self._outbox = Outbox(transport)
+        self._write_buffer = WriteBuffer(transport)
         self._deadline: asyncio.TimerHandle | None = self.loop.call_later(self.read_timeout, self._too_slow)
         self.descriptors.opened(transport, len(self.connections))
 
@@ -63,7 +63,7 @@ class Connection(HttpToolsProtocol):
             return False
         self._clear_deadline()
         self.cycle.keep_alive = False
-        self._outbox.abort_if_caller_left()
+        self._write_buffer.abort_if_caller_left()
         return True
 
     def on_message_begin(self) -> None:
@@ -98,14 +98,14 @@ class Connection(HttpToolsProtocol):
             )
 
     def on_response_complete(self) -> None:
-        self._outbox.flush()
+        self._write_buffer.flush()
         if not self.pipeline and not self.transport.is_closing():
             self.descriptors.idle(self.transport)
         super().on_response_complete()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
-        cycle.transport = self._outbox
+        cycle.transport = self._write_buffer
         super()._start_asgi_task(cycle, app)
 
     def _parse(self, data: bytes) -> None:
@@ -140,15 +140,15 @@ class Connection(HttpToolsProtocol):
         if self._in_body:  # the app has this request, and logs it
             scope = self.scope
             scope["cut_off_with"] = status
-            exchange = Exchange.of(scope)
+            context = RequestContext.of(scope)
             may_answer = self.cycle is self._answering and not self.cycle.response_started
         else:
             may_answer = self.cycle is None or self.cycle.response_complete
-            exchange = Exchange()
-            exchange.log(status)
+            context = RequestContext()
+            context.log(status)
         if may_answer and not self.transport.is_closing():
             response = error_response(HttpError(status, message, {"connection": "close"}), scope)
-            headers = [*response.raw_headers, *exchange.response_headers()]
+            headers = [*response.raw_headers, *context.response_headers()]
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), *map(b": ".join, headers)]
             self.transport.write(b"\r\n".join([*lines, b"", response.body]))
         for cycle in filter(None, [self.cycle, self._answering]):

@@ -11,9 +11,9 @@ from fev4b_vllm.api.identity import IDENTITY_HEADER
 from fev4b_vllm.api.openai_schema import OpenAIRequest
 from fev4b_vllm.api.schema import DecisionRequest, validate_request
 from fev4b_vllm.http.body import read_body
-from fev4b_vllm.http.exchange import Exchange
+from fev4b_vllm.http.context import RequestContext
 from fev4b_vllm.http.responses import HAS_SYSTEM_ONE_BODY, json_response
-from fev4b_vllm.http.served import Served
+from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.offload import ByteBudget, Offloader
 
 T = TypeVar("T")
@@ -22,19 +22,19 @@ _UPLOAD_BYTES = 32 << 20
 
 
 class DecisionRoutes:
-    def __init__(self, served: Served) -> None:
-        self._served = served
+    def __init__(self, state: AppState) -> None:
+        self._state = state
         self._uploads = ByteBudget(_UPLOAD_BYTES)
         self._parsers = Offloader(bounded=True)
 
     async def system_one(self, http: Request) -> Response:
         request = await self._read(http, self._validate)
-        response = await self._served.decider.decide(request, Exchange.of(http.scope).trace)
+        response = await self._state.decider.decide(request, RequestContext.of(http.scope).trace)
         return self._signed(response, response["model"])
 
     async def tokenize(self, http: Request) -> Response:
         request = await self._read(http, self._validate)
-        return json_response(await self._served.decider.tokenize(request))
+        return json_response(await self._state.decider.tokenize(request))
 
     async def openai(self, http: Request) -> Response:
         def validate(document: Any) -> tuple[DecisionRequest, OpenAIRequest | None]:
@@ -46,16 +46,16 @@ class DecisionRoutes:
             return openai_dialect.to_system_one(original), original
 
         request, original = await self._read(http, validate)
-        response = await self._served.decider.decide(request, Exchange.of(http.scope).trace)
+        response = await self._state.decider.decide(request, RequestContext.of(http.scope).trace)
         answers = openai_dialect.from_system_one(original, response) if original else response
         return self._signed(answers, response["model"])
 
     def _signed(self, answers: object, model: str) -> Response:
-        identity = self._served.decider.registry.find(model).identity
+        identity = self._state.decider.registry.find(model).identity
         return json_response(answers, headers={IDENTITY_HEADER: identity.digest})
 
     async def _read(self, http: Request, validate: Callable[[Any], T]) -> T:
-        self._served.decider.require_ready()
+        self._state.decider.require_ready()
         body = await read_body(http, self._uploads)
         return await self._parsers.run(len(body), lambda: validate(strict_json.loads(body)))
 
@@ -67,4 +67,4 @@ class DecisionRoutes:
         """Before they are validated, which for 1 MiB of them would hold up other requests."""
         questions = document.get("questions") if isinstance(document, dict) else None
         if isinstance(questions, dict | list):
-            self._served.decider.check_question_count(len(questions))
+            self._state.decider.check_question_count(len(questions))

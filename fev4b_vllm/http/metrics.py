@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from fev4b_vllm.http.exchange import STAGES, Exchange
+from fev4b_vllm.http.context import STAGES, RequestContext
 from fev4b_vllm.http.keys import Keys
-from fev4b_vllm.http.served import Served
+from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.admission import Admission
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class Metrics:
-    def __init__(self, served: Served, keys: Keys) -> None:
+    def __init__(self, state: AppState, keys: Keys) -> None:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Counter("fev_requests", "Requests answered", ["route", "status"], registry=registry)
@@ -35,7 +35,7 @@ class Metrics:
 
         def queue_gauge(name: str, description: str, read: Callable[[Admission], float]) -> None:
             def present_value() -> float:
-                queue = served.loaded and served.loaded.admission
+                queue = state.loaded and state.loaded.admission
                 return read(queue) if queue else 0
 
             gauge(name, description, present_value)
@@ -49,26 +49,26 @@ class Metrics:
             "Tokens that the engine can finish in time",
             lambda queue: queue.speed.tokens_per_second * queue.timeout,
         )
-        gauge("fev_ready", "1 when ready", lambda: served.status == "ready")
+        gauge("fev_ready", "1 when ready", lambda: state.status == "ready")
         gauge(
             "fev_fast_path_failed",
             "1 when the plain core serves in its place",
-            lambda: bool(served.loaded and served.loaded.info and served.loaded.info.fast_path_failure),
+            lambda: bool(state.loaded and state.loaded.info and state.loaded.info.fast_path_failure),
         )
         gauge("fev_key_file_broken", "1 while --api-key-file has a fault", lambda: keys.file_is_broken)
 
-    def record(self, exchange: Exchange, status: int) -> None:
-        self._requests.labels(exchange.route, status).inc()
-        for stage, spent in exchange.stage_seconds.items():
+    def record(self, context: RequestContext, status: int) -> None:
+        self._requests.labels(context.route, status).inc()
+        for stage, spent in context.stage_seconds.items():
             self._stages[stage].observe(spent)
-        answered_tokens = exchange.trace.tokens if status == 200 else 0
+        answered_tokens = context.trace.tokens if status == 200 else 0
         if answered_tokens:
             self._tokens.inc(answered_tokens)
-            self._total.observe(exchange.seconds)
-        if exchange.key_name:
-            self._key_requests.labels(exchange.key_name, exchange.route, status).inc()
-            self._key_tokens.labels(exchange.key_name).inc(answered_tokens)
-        if chosen := exchange.trace.chosen:
+            self._total.observe(context.seconds)
+        if context.key_name:
+            self._key_requests.labels(context.key_name, context.route, status).inc()
+            self._key_tokens.labels(context.key_name).inc(answered_tokens)
+        if chosen := context.trace.chosen:
             self._model_requests.labels(chosen.name, status).inc()
             self._model_tokens.labels(chosen.name).inc(answered_tokens)
 

@@ -11,7 +11,7 @@ from fev4b_vllm.api.answers import answer
 from fev4b_vllm.api.openai_schema import OpenAIError, OpenAIRequest, OpenAIResponse
 from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, Tokenized, validate_request
 from fev4b_vllm.errors import Problem
-from fev4b_vllm.http.exchange import CALLERS_ID_HEADER, REQUEST_ID_HEADER
+from fev4b_vllm.http.context import CALLERS_ID_HEADER, REQUEST_ID_HEADER
 from fev4b_vllm.http.listing import ModelList, OneModel
 from fev4b_vllm.http.responses import ERRORS
 

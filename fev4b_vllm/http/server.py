@@ -20,7 +20,7 @@ from fev4b_vllm.http.connection import Connection
 from fev4b_vllm.http.descriptors import Descriptors, raise_soft_limit
 from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.http.playground import Playground
-from fev4b_vllm.http.served import Served
+from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import HttpSettings
 
@@ -61,11 +61,11 @@ def _explained(settings: HttpSettings) -> Iterator[None]:
 async def _run(settings: HttpSettings, listener: socket.socket, load: Callable[[], Decider]) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    served = Served()
+    state = AppState()
     keys = Keys(os.environ.get("FEV_API_KEY"), settings.api_key_file)
     playground = None if settings.no_playground else Playground()
     access = Access(keys, host, settings, playground.paths if playground else ())
-    server = _http_server(create_app(served, access, settings.allowed_origin, playground), settings)
+    server = _http_server(create_app(state, access, settings.allowed_origin, playground), settings)
     with _explained(settings):
         listener.listen()  # only this reserves the port
     _on_signals(lambda: os._exit(0))  # nothing to drain yet, and a download can't be stopped
@@ -73,7 +73,7 @@ async def _run(settings: HttpSettings, listener: socket.socket, load: Callable[[
     following = asyncio.create_task(keys.follow_file())
     logger.info("Listening at %s%s", url, " (open it in a browser for the playground)" if playground else "")
     try:
-        await _serve_model(await served.load(load), url, settings.drain_timeout)
+        await _serve_model(await state.load(load), url, settings.drain_timeout)
     finally:
         following.cancel()
         server.should_exit = True

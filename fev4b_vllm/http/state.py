@@ -7,7 +7,7 @@ from fev4b_vllm.errors import Unavailable
 from fev4b_vllm.serving.decider import Decider, Status
 
 
-class Served:
+class AppState:
     def __init__(self) -> None:
         self.loaded: Decider | None = None
 

@@ -7,7 +7,7 @@ _CHECK_SECONDS = 0.05
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
-class Outbox(asyncio.Transport):
+class WriteBuffer(asyncio.Transport):
     """Sends a response's head and body together, which saves both sides a system call."""
 
     def __init__(self, transport: asyncio.Transport) -> None:

@@ -26,7 +26,7 @@ _TRACEPARENT = re.compile(rb"(?!ff)([0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[
 
 
 @dataclass
-class Exchange:
+class RequestContext:
     route: str = "other"  # a path is a caller's text too, unless it is one of ours
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     callers_id: str | None = None
@@ -37,13 +37,13 @@ class Exchange:
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod
-    def of(cls, scope: Scope) -> "Exchange":
+    def of(cls, scope: Scope) -> "RequestContext":
         """The same one for the app and for the connection, which may refuse a body before the app has begun."""
-        if "exchange" not in scope:
-            scope["exchange"] = cls()
-            scope["exchange"]._take_ids(scope["headers"])
-        exchange: Exchange = scope["exchange"]
-        return exchange
+        if "context" not in scope:
+            scope["context"] = cls()
+            scope["context"]._take_ids(scope["headers"])
+        context: RequestContext = scope["context"]
+        return context
 
     def _take_ids(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
         """A malformed id is passed over: it can't change an answer, and often comes from a proxy."""
