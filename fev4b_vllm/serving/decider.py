@@ -40,7 +40,7 @@ class Trace:
 
 
 class Decider:
-    """With `queue`, it refuses what it can't do soon. Without, callers wait."""
+    """A request with `limits` is refused if it can't be answered soon. One without waits."""
 
     def __init__(self, model: Model, settings: ModelSettings, engine: Engine, queue: QueueSettings | None) -> None:
         self.model = model
@@ -53,7 +53,7 @@ class Decider:
         self._encoder = PromptEncoder(model, settings)
         self.max_questions = settings.max_questions
         self.check_question_count = self._encoder.check_question_count
-        self._offloader = Offloader(bounded=queue is not None)
+        self._offloader = Offloader()
         self._phase: Status = "starting"
         self._watchdog: Watchdog | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -82,7 +82,7 @@ class Decider:
             raise
         self.info = info
         self.registry.set_numerics(info.numerics)
-        self.admission = Admission(info, self._queue)
+        self.admission = Admission(info)
         self._watchdog = Watchdog(self._engine, info, self.admission, (self._queue or QueueSettings()).stall_timeout)
         self._supervisor = asyncio.create_task(self._supervise(self._watchdog))
         self._phase = "ready"
@@ -93,7 +93,9 @@ class Decider:
             raise Unavailable(f"The model is not ready: {self.status}.")
         return self.info, self.admission
 
-    async def decide(self, request: DecisionRequest, trace: Trace | None = None) -> DecisionResponse:
+    async def decide(
+        self, request: DecisionRequest, trace: Trace | None = None, limits: QueueSettings | None = None
+    ) -> DecisionResponse:
         info, admission = self.require_ready()
         chosen = self._check(request)
         trace = trace or Trace()
@@ -101,11 +103,11 @@ class Decider:
         self.unanswered += 1
         try:
             if self._biases is None or not any(map(self._biases.corrects, request.questions.values())):
-                prompts, logits, _ = await self._run(request, [], chosen, info, admission, trace)
+                prompts, logits, _ = await self._run(request, [], chosen, info, admission, trace, limits)
                 return _respond(request, chosen, logits, prompts)
             async with self._biases.recall(request) as known:
                 blanks = [] if known else self._biases.blank_requests(request)
-                prompts, logits, of_blanks = await self._run(request, blanks, chosen, info, admission, trace)
+                prompts, logits, of_blanks = await self._run(request, blanks, chosen, info, admission, trace, limits)
                 lean = known or self._biases.learn(request, of_blanks)
                 return _respond(request, chosen, without_bias(logits, lean), prompts)
         finally:
@@ -113,11 +115,13 @@ class Decider:
             if not self.unanswered:
                 self._idle.set()
 
-    async def tokenize(self, request: DecisionRequest) -> Tokenized:
+    async def tokenize(self, request: DecisionRequest, limits: QueueSettings | None = None) -> Tokenized:
         info, _ = self.require_ready()
         self._check(request)
         return await self._offloader.run(
-            self._encoder.text_size(request), lambda: self._encoder.tokenize(request, info.max_prompt_tokens)
+            self._encoder.text_size(request),
+            lambda: self._encoder.tokenize(request, info.max_prompt_tokens),
+            may_refuse=limits is not None,
         )
 
     async def drain(self) -> None:
@@ -153,6 +157,7 @@ class Decider:
         info: EngineInfo,
         admission: Admission,
         trace: Trace,
+        limits: QueueSettings | None,
     ) -> tuple[list[Prompt], Logits, list[NamedLogits]]:
         """The request's prompts and logits, and from the same turn the logits of the `blanks` that fit."""
         prompts: list[Prompt] = []
@@ -168,12 +173,13 @@ class Decider:
             return own
 
         received = time.perf_counter()
-        own = await self._offloader.run(sum(map(self._encoder.text_size, [request, *blanks])), compile_all)
+        size = sum(map(self._encoder.text_size, [request, *blanks]))
+        own = await self._offloader.run(size, compile_all, may_refuse=limits is not None)
         trace.tokens = _tokens(prompts)
         compiled = time.perf_counter()
         trace.tokenize = compiled - received
 
-        async with admission.turn(trace.tokens):
+        async with admission.turn(trace.tokens, limits):
             dispatched = time.perf_counter()
             trace.queue = dispatched - compiled
             scored = await self._score(prompts)
