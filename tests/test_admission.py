@@ -44,14 +44,15 @@ class Call:
 class Machine:
     def __init__(self, at_warm_up, speed, **limits):
         self.speed = speed
-        self.admission = Admission(EngineInfo("fake", at_warm_up, 16384), QueueSettings(**limits))
+        self.admission = Admission(EngineInfo("fake", at_warm_up, 16384))
+        self.limits = QueueSettings(**limits)
         self.device = FakeDevice(lambda: self.speed)
         self.clock = asyncio.get_running_loop().time
 
     async def call(self, tokens, patience=SDK_SECONDS):
         sent, outcome = self.clock(), "answered"
         try:
-            async with asyncio.timeout(patience), self.admission.turn(tokens):
+            async with asyncio.timeout(patience), self.admission.turn(tokens, self.limits):
                 await self.device.run(tokens)
         except Overloaded:
             outcome = "refused"
@@ -154,6 +155,24 @@ def test_steady_clients_within_the_timeout_are_never_refused():
         return set().union(*await asyncio.gather(*(client() for _ in range(16))))
 
     assert simulate(scenario) == {"answered"}
+
+
+def test_a_request_without_limits_waits_beside_those_that_are_refused():
+    async def scenario():
+        machine = Machine(100, 100, max_queued_requests=50)
+
+        async def wait_patiently():
+            async with machine.admission.turn(100, None):
+                await machine.device.run(100)
+            return machine.clock()
+
+        patient = asyncio.gather(*(wait_patiently() for _ in range(60)))
+        for seconds, outcome in ((1, "refused"), (30, "refused"), (25, "answered")):  # too many, too late, in time
+            await asyncio.sleep(seconds)
+            assert (await machine.call(100)).outcome == outcome
+        assert max(await patient) == pytest.approx(60, abs=1)
+
+    simulate(scenario)
 
 
 def test_the_books_balance_under_random_arrivals_and_cancellations():

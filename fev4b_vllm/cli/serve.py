@@ -16,5 +16,5 @@ def run_serve(arguments: argparse.Namespace) -> int:
     model = read_flags(ModelSettings, arguments)
     engine = read_flags(EngineSettings, arguments)
     queue = read_flags(QueueSettings, arguments)
-    serve(read_flags(HttpSettings, arguments), lambda: Decider.load(model, engine, queue))
+    serve(read_flags(HttpSettings, arguments), queue, lambda: Decider.load(model, engine, queue))
     return 0

@@ -25,16 +25,16 @@ class DecisionRoutes:
     def __init__(self, state: AppState) -> None:
         self._state = state
         self._uploads = ByteBudget(_UPLOAD_BYTES)
-        self._parsers = Offloader(bounded=True)
+        self._parsers = Offloader()
 
     async def system_one(self, http: Request) -> Response:
         request = await self._read(http, self._validate)
-        response = await self._state.decider.decide(request, RequestContext.of(http.scope).trace)
+        response = await self._state.decider.decide(request, RequestContext.of(http.scope).trace, self._state.limits)
         return self._signed(response, response["model"])
 
     async def tokenize(self, http: Request) -> Response:
         request = await self._read(http, self._validate)
-        return json_response(await self._state.decider.tokenize(request))
+        return json_response(await self._state.decider.tokenize(request, self._state.limits))
 
     async def openai(self, http: Request) -> Response:
         def validate(document: Any) -> tuple[DecisionRequest, OpenAIRequest | None]:
@@ -46,7 +46,7 @@ class DecisionRoutes:
             return openai_dialect.to_system_one(original), original
 
         request, original = await self._read(http, validate)
-        response = await self._state.decider.decide(request, RequestContext.of(http.scope).trace)
+        response = await self._state.decider.decide(request, RequestContext.of(http.scope).trace, self._state.limits)
         answers = openai_dialect.from_system_one(original, response) if original else response
         return self._signed(answers, response["model"])
 
@@ -57,7 +57,7 @@ class DecisionRoutes:
     async def _read(self, http: Request, validate: Callable[[Any], T]) -> T:
         self._state.decider.require_ready()
         body = await read_body(http, self._uploads)
-        return await self._parsers.run(len(body), lambda: validate(strict_json.loads(body)))
+        return await self._parsers.run(len(body), lambda: validate(strict_json.loads(body)), may_refuse=True)
 
     def _validate(self, document: Any) -> DecisionRequest:
         self._count_questions(document)

@@ -47,7 +47,7 @@ class Metrics:
         queue_gauge(
             "fev_queue_token_limit",
             "Tokens that the engine can finish in time",
-            lambda queue: queue.speed.tokens_per_second * queue.timeout,
+            lambda queue: queue.speed.tokens_per_second * state.limits.queue_timeout,
         )
         gauge("fev_ready", "1 when ready", lambda: state.status == "ready")
         gauge(

@@ -22,7 +22,7 @@ from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.http.playground import Playground
 from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.decider import Decider
-from fev4b_vllm.settings import HttpSettings
+from fev4b_vllm.settings import HttpSettings, QueueSettings
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ class _Server(uvicorn.Server):
         return contextlib.nullcontext()  # uvicorn would stop listening before the drain, and die of the signal after
 
 
-def serve(settings: HttpSettings, load: Callable[[], Decider]) -> None:
+def serve(settings: HttpSettings, limits: QueueSettings, load: Callable[[], Decider]) -> None:
     raise_soft_limit()
     with _bind(settings) as listener:
-        uvloop.run(_run(settings, listener, load))
+        uvloop.run(_run(settings, AppState(limits), listener, load))
 
 
 def _bind(settings: HttpSettings) -> socket.socket:
@@ -58,10 +58,9 @@ def _explained(settings: HttpSettings) -> Iterator[None]:
         ) from None
 
 
-async def _run(settings: HttpSettings, listener: socket.socket, load: Callable[[], Decider]) -> None:
+async def _run(settings: HttpSettings, state: AppState, listener: socket.socket, load: Callable[[], Decider]) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    state = AppState()
     keys = Keys(os.environ.get("FEV_API_KEY"), settings.api_key_file)
     playground = None if settings.no_playground else Playground()
     access = Access(keys, host, settings, playground.paths if playground else ())

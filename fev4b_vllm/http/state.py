@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 from fev4b_vllm.errors import Unavailable
 from fev4b_vllm.serving.decider import Decider, Status
+from fev4b_vllm.settings import QueueSettings
 
 
 class AppState:
-    def __init__(self) -> None:
+    def __init__(self, limits: QueueSettings) -> None:
+        self.limits = limits
         self.loaded: Decider | None = None
 
     @property

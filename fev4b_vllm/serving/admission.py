@@ -20,17 +20,14 @@ _REVIEW_SECONDS = 0.2
 @dataclass(eq=False)
 class _Ticket:
     tokens: int
+    timeout: float
     deadline: float
     called: asyncio.Event = field(default_factory=asyncio.Event)  # to run, or to be refused
 
 
 class Admission:
-    """Without `limits`, every request waits its turn."""
-
-    def __init__(self, engine: EngineInfo, limits: QueueSettings | None) -> None:
+    def __init__(self, engine: EngineInfo) -> None:
         self.speed = Speed(engine.tokens_per_second)
-        self.timeout = limits.queue_timeout if limits else math.inf
-        self._max_requests = (limits and limits.max_queued_requests) or math.inf
         self._replicas = engine.replicas
         self._loop = asyncio.get_running_loop()
 
@@ -40,7 +37,7 @@ class Admission:
         self._running_tokens = 0
         self._peak_tokens = 0
         self._crowded_since = math.inf  # when a request first had to wait, since the engine was last idle
-        self._longest_refused = _Ticket(0, -math.inf)
+        self._longest_refused = _Ticket(tokens=0, timeout=0, deadline=-math.inf)
         self._next_review: asyncio.TimerHandle | None = None
 
     @property
@@ -61,13 +58,18 @@ class Admission:
         return peak
 
     @asynccontextmanager
-    async def turn(self, tokens: int) -> AsyncIterator[None]:
-        ticket = _Ticket(tokens, self._loop.time() + self.timeout)
+    async def turn(self, tokens: int, limits: QueueSettings | None) -> AsyncIterator[None]:
+        """With `limits`, the request is refused if it can't finish soon. Without, it waits as long as it must."""
+        if limits and self.waiting + self.running >= (limits.max_queued_requests or math.inf):
+            count = limits.max_queued_requests
+            raise self._overloaded(f"{count} requests are waiting or running (--max-queued-requests).")
+        timeout = limits.queue_timeout if limits else math.inf
+        ticket = _Ticket(tokens, timeout, self._loop.time() + timeout)
         self._admit(ticket)
         try:
             await ticket.called.wait()
             if ticket not in self._running:
-                raise self._too_late()
+                raise self._too_late(ticket)
             yield
         except asyncio.CancelledError:
             if ticket in self._running:
@@ -80,8 +82,6 @@ class Admission:
             self._dispatch()
 
     def _admit(self, ticket: _Ticket) -> None:
-        if self.waiting + self.running >= self._max_requests:
-            raise self._overloaded(f"{self._max_requests} requests are waiting or running (--max-queued-requests).")
         if not self._running:
             self.speed.end_idleness()
             self._crowded_since = math.inf
@@ -90,39 +90,41 @@ class Admission:
             return
 
         self._crowded_since = min(self._crowded_since, self._loop.time())
-        if self._would_be_late(ticket, self._unfinished_tokens() + self._waiting_tokens, self._room_kept()):
-            if ticket.tokens >= self._room_kept() and self._run_seconds(ticket.tokens):
+        room_kept = self._room_kept()
+        if self._would_be_late(ticket, self._unfinished_tokens() + self._waiting_tokens, room_kept):
+            if ticket.tokens >= room_kept and self._run_seconds(ticket.tokens, ticket.timeout):
                 self._longest_refused = ticket
-            raise self._too_late()
+            raise self._too_late(ticket)
         self._waiting[ticket] = None
         self._waiting_tokens += ticket.tokens
-        if self._next_review is None and math.isfinite(self.timeout):
+        if self._next_review is None and math.isfinite(ticket.timeout):
             self._next_review = self._loop.call_later(_REVIEW_SECONDS, self._review)
 
     def _would_be_late(self, ticket: _Ticket, tokens_ahead: float, at_least_tokens: int = 0) -> bool:
         finish = self._loop.time()
-        # A speed from before this crowd may be far off. Until there is a new one, only the clock refuses.
+        # If the last speed sample predates this burst, it may be far off. Until a new one arrives, reject only
+        # requests whose deadline has passed.
         if self.speed.sampled_at >= self._crowded_since:
             finish += tokens_ahead / self.speed.tokens_per_second
-            finish += max(self._run_seconds(ticket.tokens), self._run_seconds(at_least_tokens))
+            finish += max(self._run_seconds(tokens, ticket.timeout) for tokens in (ticket.tokens, at_least_tokens))
         return finish > ticket.deadline
 
-    def _run_seconds(self, tokens: int) -> float:
+    def _run_seconds(self, tokens: int, timeout: float) -> float:
         """Zero for a request that even an idle engine can't finish in time: that one only has to start in time."""
         seconds = tokens * self._replicas / self.speed.tokens_per_second
-        return seconds if seconds <= self.timeout else 0
+        return seconds if seconds <= timeout else 0
 
     def _room_kept(self) -> int:
-        """In lasting overload, short requests would fill each gap before a refused long one could return to it."""
-        now = self._loop.time()
-        lasting = now - self._crowded_since > self.timeout
-        return self._longest_refused.tokens if lasting and now < self._longest_refused.deadline else 0
+        """Tokens to keep free for a refused long request. In lasting overload, short ones would fill every gap."""
+        now, refused = self._loop.time(), self._longest_refused
+        lasting = now - self._crowded_since > refused.timeout
+        return refused.tokens if lasting and now < refused.deadline else 0
 
     def _unfinished_tokens(self) -> float:
         return max(0, self._running_tokens - self.speed.silence * self.speed.tokens_per_second)
 
     def _review(self) -> None:
-        """Refuses those whose prospects have worsened while they waited."""
+        """Refuses the waiting requests that can no longer finish in time."""
         tokens_ahead = self._unfinished_tokens()
         for ticket in list(self._waiting):
             if self._would_be_late(ticket, tokens_ahead):
@@ -156,8 +158,8 @@ class Admission:
             del self._waiting[ticket]
             self._waiting_tokens -= ticket.tokens
 
-    def _too_late(self) -> Overloaded:
-        return self._overloaded(f"The server is too busy to answer within {self.timeout:g} s (--queue-timeout).")
+    def _too_late(self, ticket: _Ticket) -> Overloaded:
+        return self._overloaded(f"The server is too busy to answer within {ticket.timeout:g} s (--queue-timeout).")
 
     def _overloaded(self, message: str) -> Overloaded:
         backlog_seconds = self.tokens / self.speed.tokens_per_second

@@ -1,7 +1,6 @@
 """Keeps parsing and tokenizing of large requests off the event loop, with a bound on the bytes that wait."""
 
 import asyncio
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,13 +16,13 @@ _LANE_BYTES = 8 << 20
 
 
 class ByteBudget:
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: int) -> None:
         self._limit = limit
         self._held = 0
 
     @contextmanager
-    def hold(self, size: int) -> Iterator[None]:
-        if self._held >= self._limit:
+    def hold(self, size: int, *, may_refuse: bool = True) -> Iterator[None]:
+        if may_refuse and self._held >= self._limit:
             raise Overloaded("Too many large requests are waiting.")
         self._held += size
         try:
@@ -35,16 +34,14 @@ class ByteBudget:
 class Offloader:
     """One thread for medium requests and one for huge ones, so that a flood of those delays no others."""
 
-    def __init__(self, bounded: bool) -> None:
-        self._lanes = [
-            (ThreadPoolExecutor(1, "tokenize"), ByteBudget(_LANE_BYTES if bounded else math.inf)) for _ in range(2)
-        ]
+    def __init__(self) -> None:
+        self._lanes = [(ThreadPoolExecutor(1, "tokenize"), ByteBudget(_LANE_BYTES)) for _ in range(2)]
 
-    async def run(self, size: int, work: Callable[[], T]) -> T:
+    async def run(self, size: int, work: Callable[[], T], *, may_refuse: bool) -> T:
         if size <= _INLINE_BYTES:
             return work()
         thread, budget = self._lanes[size > _MEDIUM_BYTES]
-        with budget.hold(size):
+        with budget.hold(size, may_refuse=may_refuse):
             return await asyncio.get_running_loop().run_in_executor(thread, work)
 
     def close(self) -> None:
