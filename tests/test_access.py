@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.http.access import Access
+from fev4b_vllm.http.access import allowed_hosts
 from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.settings import HttpSettings
 from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes, read_response, wait_for
@@ -136,8 +136,7 @@ def test_beyond_loopback_needs_a_key_or_no_auth():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 2 and "Set FEV_API_KEY or --api-key-file, or pass --no-auth" in result.stderr
 
-    scope = {"type": "http", "path": "/v1/models", "method": "GET", "headers": [(b"host", b"fev.example")]}
-    Access(Keys(None, None), "0.0.0.0", HttpSettings(host="0.0.0.0", no_auth=True)).check(scope)
+    assert allowed_hosts(Keys(None, None), "0.0.0.0", HttpSettings(host="0.0.0.0", no_auth=True)) is None
 
 
 @pytest.mark.parametrize("key", ["", " ", "two words"])

@@ -6,11 +6,11 @@ import tracemalloc
 
 import pytest
 import zstandard
+from fastapi import HTTPException
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fev4b_vllm.http.body import decompress
-from fev4b_vllm.http.responses import HttpError
 from tests.support import strategies
 from tests.support.parity import probabilities
 from tests.support.server import noul_request, post_bytes, read_response
@@ -231,11 +231,11 @@ def test_a_zstd_bomb_is_not_expanded():
     stream = zstandard.ZstdCompressor().compressobj()
     bomb = b"".join(stream.compress(bytes(MIB)) for _ in range(1024)) + stream.flush()
     tracemalloc.start()
-    with pytest.raises(HttpError) as refusal:
+    with pytest.raises(HTTPException) as refusal:
         decompress(bomb)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert refusal.value.status == 413 and peak < 4 * MIB
+    assert refusal.value.status_code == 413 and peak < 4 * MIB
 
 
 def test_unknown_paths_and_methods(fake):

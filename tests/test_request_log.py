@@ -24,7 +24,7 @@ def line_of(server, response):
 
 
 def taken(name, value):
-    return RequestContext.of({"headers": [(name, value)]})
+    return RequestContext.of({"path": "/", "headers": [(name, value)]})
 
 
 def test_a_callers_ids_are_logged_and_the_first_is_echoed(fake):

@@ -3,7 +3,6 @@
 import argparse
 
 from fev4b_vllm.cli.flags import given, read_flags
-from fev4b_vllm.http.server import serve
 from fev4b_vllm.model.locate import holds_a_model
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings
@@ -16,5 +15,8 @@ def run_serve(arguments: argparse.Namespace) -> int:
     model = read_flags(ModelSettings, arguments)
     engine = read_flags(EngineSettings, arguments)
     queue = read_flags(QueueSettings, arguments)
-    serve(read_flags(HttpSettings, arguments), queue, lambda: Decider.load(model, engine, queue))
+    http = read_flags(HttpSettings, arguments)
+    from fev4b_vllm.http.server import serve  # here, so that a bad argument doesn't wait for FastAPI to load
+
+    serve(http, queue, lambda: Decider.load(model, engine, queue))
     return 0

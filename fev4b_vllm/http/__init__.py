@@ -1,1 +1,1 @@
-"""The HTTP server. The only code that imports Starlette or uvicorn."""
+"""The HTTP server. The only code that imports FastAPI or uvicorn."""

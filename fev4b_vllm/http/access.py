@@ -3,48 +3,51 @@
 import ipaddress
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
-from starlette.datastructures import Headers
-from starlette.types import Scope
+from fastapi import HTTPException
+from fastapi.datastructures import Headers
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.http.keys import Keys
-from fev4b_vllm.http.responses import HttpError
 from fev4b_vllm.settings import HttpSettings
 
 PROBES = ("/health", "/ready")
 
 
+@dataclass
 class Access:
-    def __init__(self, keys: Keys, address: str, settings: HttpSettings, pages: Collection[str] = ()) -> None:
-        """Like the probes, `pages` can be read without a key."""
-        loopback = _is_loopback(address)
-        if not keys.required and not loopback and not settings.no_auth:
-            raise StartupError(
-                f"--host {settings.host} would let anyone on the network in. "
-                "Set FEV_API_KEY or --api-key-file, or pass --no-auth if a proxy in front checks callers."
-            )
-        self.keys = keys
-        self._public = {*PROBES, *pages}
-        self._check_host = not keys.required and loopback
-        self._hosts = {"localhost", *map(_host_name, [settings.host, *settings.allowed_host])}
+    keys: Keys
+    hosts: Collection[str] | None = None  # the names that `Host` may have beside loopback addresses; None for any
+    pages: Collection[str] = ()  # the playground's paths, which need no key
 
-    def check(self, scope: Scope) -> str | None:
-        """The name of the caller's key, if it needs one."""
-        headers = Headers(scope=scope)
-        if self._check_host:
+    def check(self, method: str, path: str, headers: Headers) -> str | None:
+        """Returns the name of the caller's key, or None if it needs no key."""
+        if self.hosts is not None:
             # A web page can point its own domain at 127.0.0.1 (DNS rebinding), but can't hide it from this header.
             for host in map(_host_name, headers.getlist("host")):
-                if host not in self._hosts and not _is_loopback(host):
-                    raise HttpError(
+                if host not in self.hosts and not _is_loopback(host):
+                    raise HTTPException(
                         403, "Foreign Host header. Start the server with --allowed-host NAME, or set FEV_API_KEY."
                     )
-        if not self.keys.required or (scope["path"] in self._public and scope["method"] in ("GET", "HEAD")):
+        if not self.keys.required or (method in ("GET", "HEAD") and (path in PROBES or path in self.pages)):
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and (name := self.keys.name_of(key)):
             return name
-        raise HttpError(401, "Send the server's key as `Authorization: Bearer`.", {"www-authenticate": "Bearer"})
+        raise HTTPException(401, "Send the server's key as `Authorization: Bearer`.", {"www-authenticate": "Bearer"})
+
+
+def allowed_hosts(keys: Keys, address: str, settings: HttpSettings) -> set[str] | None:
+    """The `Access.hosts` of a server that listens on `address`."""
+    if not keys.required and _is_loopback(address):
+        return {"localhost", *map(_host_name, [settings.host, *settings.allowed_host])}
+    if not keys.required and not settings.no_auth:
+        raise StartupError(
+            f"--host {settings.host} would let anyone on the network in. "
+            "Set FEV_API_KEY or --api-key-file, or pass --no-auth if a proxy in front checks callers."
+        )
+    return None
 
 
 def _host_name(header: str) -> str:

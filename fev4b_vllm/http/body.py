@@ -3,10 +3,9 @@
 from collections.abc import AsyncIterator
 
 import zstandard
-from starlette.datastructures import Headers
-from starlette.requests import Request
+from fastapi import HTTPException, Request
+from fastapi.datastructures import Headers
 
-from fev4b_vllm.http.responses import HttpError
 from fev4b_vllm.serving.offload import ByteBudget
 
 MAX_BODY_BYTES = 1 << 20
@@ -20,9 +19,9 @@ async def read_body(request: Request, uploads: ByteBudget) -> bytes:
     _require_json(request.headers)
     encoding = _listed(request.headers, "content-encoding")
     if encoding not in ("", "identity", "zstd"):
-        raise HttpError(415, "Content-Encoding must be zstd, or absent.")
+        raise HTTPException(415, "Content-Encoding must be zstd, or absent.")
     if length is not None and length > MAX_BODY_BYTES:
-        raise HttpError(413, f"The body has {length} bytes, and the limit is {MAX_BODY_BYTES}.")
+        raise HTTPException(413, f"The body has {length} bytes, and the limit is {MAX_BODY_BYTES}.")
 
     body = bytearray()
     pieces = request.stream()
@@ -30,7 +29,7 @@ async def read_body(request: Request, uploads: ByteBudget) -> bytes:
     if not small:
         with uploads.hold(length or MAX_BODY_BYTES):
             if not await _read_within(MAX_BODY_BYTES, pieces, body):
-                raise HttpError(413, f"The body has more than the limit of {MAX_BODY_BYTES} bytes.")
+                raise HTTPException(413, f"The body has more than the limit of {MAX_BODY_BYTES} bytes.")
     return decompress(bytes(body)) if encoding == "zstd" else bytes(body)
 
 
@@ -49,18 +48,18 @@ def _announced_length(headers: Headers) -> int | None:
         return int(length)
     framing = _listed(headers, "transfer-encoding")
     if not framing:
-        raise HttpError(411, "Send the body with a Content-Length, or in chunks.")
+        raise HTTPException(411, "Send the body with a Content-Length, or in chunks.")
     if framing != "chunked":
-        raise HttpError(415, "Transfer-Encoding must be chunked, or absent.")
+        raise HTTPException(415, "Transfer-Encoding must be chunked, or absent.")
     return None
 
 
 def _require_json(headers: Headers) -> None:
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type.startswith(("multipart/", "image/")):
-        raise HttpError(415, "Content-Type must be application/json. This model takes no images or other assets.")
+        raise HTTPException(415, "Content-Type must be application/json. This model takes no images or other assets.")
     if media_type != "application/json":
-        raise HttpError(415, "Send the header `Content-Type: application/json`.")
+        raise HTTPException(415, "Send the header `Content-Type: application/json`.")
 
 
 def _listed(headers: Headers, name: str) -> str:
@@ -74,14 +73,14 @@ def decompress(body: bytes) -> bytes:
     try:
         plain = decompressor.stream_reader(body, read_across_frames=True).read(MAX_BODY_BYTES + 1)
         if len(plain) > MAX_BODY_BYTES:
-            raise HttpError(413, f"The body decompresses to more than the limit of {MAX_BODY_BYTES} bytes.")
+            raise HTTPException(413, f"The body decompresses to more than the limit of {MAX_BODY_BYTES} bytes.")
         for _ in range(_MAX_FRAMES):
             frame = decompressor.decompressobj()
             frame.decompress(body)
             if not frame.eof:
-                raise HttpError(400, "The zstd data is cut off.")
+                raise HTTPException(400, "The zstd data is cut off.")
             if not (body := frame.unused_data):
                 return plain
     except zstandard.ZstdError as error:
-        raise HttpError(400, f"The body is not valid zstd ({error}).") from None
-    raise HttpError(400, f"The body has more than {_MAX_FRAMES} zstd frames.")
+        raise HTTPException(400, f"The body is not valid zstd ({error}).") from None
+    raise HTTPException(400, f"The body has more than {_MAX_FRAMES} zstd frames.")

@@ -5,11 +5,12 @@ from http import HTTPStatus
 from typing import Any
 
 import httptools
+from fastapi import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from fev4b_vllm.http.context import RequestContext
 from fev4b_vllm.http.descriptors import Descriptors
-from fev4b_vllm.http.responses import CALLER_LEFT, HttpError, error_response
+from fev4b_vllm.http.responses import CALLER_LEFT, error_response
 from fev4b_vllm.http.write_buffer import WriteBuffer
 
 MAX_HEADER_BYTES = 64 << 10
@@ -35,10 +36,10 @@ class Connection(HttpToolsProtocol):
         if self._answering and not self._answering.response_complete:
             # uvicorn would let the work run on, and an SDK that has timed out is already sending it again.
             self._answering.disconnected = True
-            scope: Any = self._answering.scope
-            scope.setdefault("cut_off_with", CALLER_LEFT)
-            if handler := scope.get("handler"):
-                handler.cancel()
+            context = RequestContext.of(self._answering.scope)  # type: ignore[arg-type]
+            context.cut_off_with = context.cut_off_with or CALLER_LEFT
+            if context.task:
+                context.task.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -136,18 +137,16 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
 
     def _cut_off(self, status: int, message: str) -> None:
-        scope: Any = {}
         if self._in_body:  # the app has this request, and logs it
-            scope = self.scope
-            scope["cut_off_with"] = status
-            context = RequestContext.of(scope)
+            context = RequestContext.of(self.scope)  # type: ignore[arg-type]
+            context.cut_off_with = status
             may_answer = self.cycle is self._answering and not self.cycle.response_started
         else:
             may_answer = self.cycle is None or self.cycle.response_complete
             context = RequestContext()
             context.log(status)
         if may_answer and not self.transport.is_closing():
-            response = error_response(HttpError(status, message, {"connection": "close"}), scope)
+            response = error_response(HTTPException(status, message, {"connection": "close"}), context.speaks_openai)
             headers = [*response.raw_headers, *context.response_headers()]
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), *map(b": ".join, headers)]
             self.transport.write(b"\r\n".join([*lines, b"", response.body]))

@@ -1,5 +1,6 @@
 """What is known about one request and its response, for headers and the log. Of a caller's text, only checked ids."""
 
+import asyncio
 import logging
 import re
 import secrets
@@ -20,6 +21,7 @@ CALLERS_ID_HEADER = "x-request-id"
 TIMING_HEADER = "server-timing"
 STAGES = ("tokenize", "queue", "inference")
 
+_ONE_MODEL = re.compile(r"((?:/v1)*/models)/.*", re.DOTALL)
 _CALLERS_ID = re.compile(rb"[A-Za-z0-9_.:@|=+/-]{1,200}")
 # W3C Trace Context. No id is all zeros, and only a version after 00 may have more fields.
 _TRACEPARENT = re.compile(rb"(?!ff)([0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?")
@@ -27,7 +29,11 @@ _TRACEPARENT = re.compile(rb"(?!ff)([0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[
 
 @dataclass
 class RequestContext:
-    route: str = "other"  # a path is a caller's text too, unless it is one of ours
+    path: str = ""  # without the prefix that the app is mounted under, and without a model's name
+    route: str = "other"  # the path if it is one of ours; any other path is a caller's text
+    speaks_openai: bool = False  # whether errors need `error.message`, the only text that OpenAI's client shows
+    task: asyncio.Task[None] | None = None  # for the connection to cancel when the caller leaves
+    cut_off_with: int | None = None  # the status, if the connection ended the request
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     callers_id: str | None = None
     traceparent: str | None = None
@@ -39,10 +45,13 @@ class RequestContext:
     @classmethod
     def of(cls, scope: Scope) -> "RequestContext":
         """The same one for the app and for the connection, which may refuse a body before the app has begun."""
-        if "context" not in scope:
-            scope["context"] = cls()
-            scope["context"]._take_ids(scope["headers"])
-        context: RequestContext = scope["context"]
+        context: RequestContext | None = scope.get("fev4b.context")
+        if context is None:
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            if named := _ONE_MODEL.fullmatch(path):
+                path = named[1]
+            context = scope["fev4b.context"] = cls(path, speaks_openai=path.endswith(("/decisions", "/models")))
+            context._take_ids(scope["headers"])
         return context
 
     def _take_ids(self, headers: Iterable[tuple[bytes, bytes]]) -> None:

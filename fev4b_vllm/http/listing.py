@@ -1,12 +1,18 @@
-"""The bodies of GET /v1/models and /v1/models/NAME. Each serves both System One's clients and OpenAI's."""
+"""The routes that list models. Each body serves both System One's clients and OpenAI's."""
 
+from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
+from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
 
-from fev4b_vllm.serving.decider import Decider
+from fev4b_vllm.http.openapi import error_responses
+from fev4b_vllm.http.responses import ErrorForOpenAI
+from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.registry import ServedModel
+
+router = APIRouter(responses=error_responses(503))
 
 
 class ModelCard(TypedDict):
@@ -28,7 +34,7 @@ class OpenAIModel(TypedDict):
     owned_by: str
 
 
-class OneModel(ModelCard, OpenAIModel):
+class OneModel(OpenAIModel, ModelCard):
     pass
 
 
@@ -38,32 +44,35 @@ class ModelList(TypedDict):
     data: list[OpenAIModel]
 
 
-def list_models(decider: Decider) -> ModelList:
-    cards = [_card(entry, decider.model.release_date) for entry in decider.registry.entries]
-    return {"models": cards, "object": "list", "data": list(map(_for_openai, cards))}
+@router.get("/v1/models", response_model=ModelList)
+async def list_models(http: Request) -> dict[str, Any]:
+    """The served models, the default first."""
+    decider = AppState.of(http).decider
+    models = [_describe(entry, decider.model.release_date) for entry in decider.registry.entries]
+    return {"models": models, "object": "list", "data": models}
 
 
-def describe_model(decider: Decider, name: str) -> OneModel:
-    """An alias gives the model that would answer, under its own name."""
-    card = _card(decider.registry.find(name), decider.model.release_date)
-    return {**_for_openai(card), **card}
+@router.get(
+    "/v1/models/{name:path}",  # a Hub id has a slash
+    response_model=OneModel,
+    responses={404: {"model": ErrorForOpenAI, "description": "Unknown model"}},
+    openapi_extra={"parameters": [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]},
+)
+async def describe_model(http: Request) -> dict[str, Any]:
+    """The model that answers to a name. An alias gives that model under its own name."""
+    decider = AppState.of(http).decider
+    return _describe(decider.registry.find(http.path_params["name"]), decider.model.release_date)
 
 
-def _for_openai(card: ModelCard) -> OpenAIModel:
-    created = int(datetime.fromisoformat(card["release_date"]).replace(tzinfo=UTC).timestamp())
-    return {"id": card["name"], "object": "model", "created": created, "owned_by": "fev4b-vllm"}
-
-
-def _card(entry: ServedModel, release_date: str) -> ModelCard:
-    identity = entry.identity
-    return {
-        "name": identity.name,
-        "description": identity.description,
+def _describe(entry: ServedModel, release_date: str) -> dict[str, Any]:
+    """The fields of both formats. FastAPI keeps those that the response model names."""
+    return asdict(entry.identity) | {
         "release_date": release_date,
         "output_modality": "probabilistic_decision",
-        "aliases": list(entry.aliases),
-        "temperature": identity.temperature,
-        "prompt": identity.prompt,
-        "numerics": identity.numerics,
-        "identity": identity.digest if identity.numerics else None,
+        "aliases": entry.aliases,
+        "identity": entry.identity.digest if entry.identity.numerics else None,
+        "id": entry.name,
+        "object": "model",
+        "created": int(datetime.fromisoformat(release_date).replace(tzinfo=UTC).timestamp()),
+        "owned_by": "fev4b-vllm",
     }

@@ -1,12 +1,15 @@
 """What every request passes, whatever its path. From the outside in: the logging, CORS and auth middleware."""
 
 import asyncio
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from starlette.datastructures import Headers
-from starlette.middleware.cors import CORSMiddleware
+from fastapi import Request, Response
+from fastapi.datastructures import Headers
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fev4b_vllm.api.identity import IDENTITY_HEADER
@@ -14,25 +17,34 @@ from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.http.access import PROBES, Access
 from fev4b_vllm.http.context import CALLERS_ID_HEADER, REQUEST_ID_HEADER, TIMING_HEADER, RequestContext
 from fev4b_vllm.http.metrics import Metrics
-from fev4b_vllm.http.responses import CALLER_LEFT, HttpError, error_response
+from fev4b_vllm.http.responses import CALLER_LEFT, error_response
 
 _EXPOSED = (REQUEST_ID_HEADER, CALLERS_ID_HEADER, TIMING_HEADER, IDENTITY_HEADER, "retry-after", "retry-after-ms")
+_ROUTINE = (*PROBES, "/metrics", "/playground/")  # logged only when they fail
+_OFF_BY_V1 = re.compile(r"(/v1/v1)?/(systemone|decisions|tokenize|models)")
+_NO_ROUTE = {404: "Unknown path. Try POST /v1/systemone.", 405: "Wrong method for this path."}
+_WRONG_BASE_URL = (
+    "The base URL is off: the path must begin with one /v1. The TypeSafe SDKs add it themselves; "
+    "for openai and the Vercel AI SDK, the base URL ends in /v1."
+)
 
 
+@dataclass
 class LoggingMiddleware:
-    """Ids, timings, metrics and a log line."""
+    """Adds ids and timings to the response, counts it in the metrics, and logs one line."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, routes: set[str]) -> None:
-        self._app = app
-        self._metrics = metrics
-        self._routes = routes
+    app: ASGIApp
+    metrics: Metrics
+    routes: set[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
         status = CALLER_LEFT
         context = RequestContext.of(scope)
-        if scope["path"] in self._routes:
-            context.route = scope["path"]
-        scope["handler"] = asyncio.current_task()  # for the connection to cancel
+        if context.path in self.routes:
+            context.route = context.path
+        context.task = asyncio.current_task()
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -42,26 +54,20 @@ class LoggingMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
-        except ClientDisconnect:
-            status = scope.get("cut_off_with", CALLER_LEFT)
+            await self.app(scope, receive, send_with_id)
         except asyncio.CancelledError:
-            if "cut_off_with" not in scope:
+            if context.cut_off_with is None:  # our connection didn't cancel it
                 raise
-            status = scope["cut_off_with"]
+            status = context.cut_off_with
         finally:
-            del scope["handler"]
-            self._metrics.record(context, status)
-            if status != 200 or not self._is_routine(context.route):
+            context.task = None
+            self.metrics.record(context, status)
+            if status != 200 or not context.route.startswith(_ROUTINE):
                 context.log(status)
-
-    @staticmethod
-    def _is_routine(route: str) -> bool:
-        return route in (*PROBES, "/metrics") or route.startswith("/playground/")
 
 
 class CorsMiddleware(CORSMiddleware):
-    """Lets the pages of some sites call. A browser sends its preflight without the key."""
+    """Lets pages from some sites call. It comes before auth, because a browser's preflight has no key."""
 
     def __init__(self, app: ASGIApp, origins: Sequence[str]) -> None:
         super().__init__(
@@ -77,24 +83,38 @@ class CorsMiddleware(CORSMiddleware):
         response = super().preflight_response(request_headers)
         if response.status_code == 200:
             return response
-        return error_response(HttpError(403, "This site may not call. Start the server with --allowed-origin."), {})
+        return error_response(HTTPException(403, "This site may not call. Start the server with --allowed-origin."))
 
 
+@dataclass
 class AuthMiddleware:
-    """The access check, and JSON for every error."""
+    """Checks the caller, and turns every error into JSON.
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app = app
-        self._access = access
+    FastAPI's handler for `Exception` can't do that: it raises the error again, and uvicorn would log its message.
+    """
+
+    app: ASGIApp
+    access: Access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        context = RequestContext.of(scope)
         try:
-            RequestContext.of(scope).key_name = self._access.check(scope)
-            await self._app(scope, receive, send)
+            context.key_name = self.access.check(scope["method"], context.path, Headers(scope=scope))
+            await self.app(scope, receive, send)
         except ClientDisconnect:
-            raise
+            # No one receives this, but the middleware around us needs a status.
+            await Response(status_code=context.cut_off_with or CALLER_LEFT)(scope, receive, send)
         except Exception as error:
             if isinstance(error, InvalidRequest):
-                # its `loc` and `msg` may quote the caller
-                RequestContext.of(scope).problem_type = error.problems[0]["type"]
-            await error_response(error, scope)(scope, receive, send)
+                context.problem_type = error.problems[0]["type"]  # not `loc` or `msg`, which may quote the caller
+            await error_response(error, context.speaks_openai)(scope, receive, send)
+
+
+async def http_error(http: Request, error: HTTPException) -> Response:
+    """Replaces FastAPI's handler, for our error body and for hints where no route matched."""
+    context = RequestContext.of(http.scope)
+    if error.status_code in _NO_ROUTE:
+        error.detail = _WRONG_BASE_URL if _OFF_BY_V1.fullmatch(context.path) else _NO_ROUTE[error.status_code]
+    return error_response(error, context.speaks_openai)

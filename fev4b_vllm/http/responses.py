@@ -3,20 +3,20 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
 
+from fastapi import Response
 from pydantic_core import to_json
-from starlette.responses import Response
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
 
 from fev4b_vllm.api import openai_dialect
 from fev4b_vllm.api.openai_schema import OpenAIError
-from fev4b_vllm.errors import InferenceError, InvalidRequest, Overloaded, TryLater
+from fev4b_vllm.errors import InferenceError, InvalidRequest, Overloaded, Problem, TryLater
 from fev4b_vllm.logs import log_failure
 
 logger = logging.getLogger(__name__)
 
 CALLER_LEFT = 499  # nginx's convention; logged, and never sent
-HAS_SYSTEM_ONE_BODY = "has_system_one_body"  # a key of the scope: errors on /v1/decisions then are System One's
 
 ERRORS = {
     400: ("bad_request", "Malformed HTTP, broken zstd, or a body that is cut short"),
@@ -35,11 +35,21 @@ ERRORS = {
 }
 
 
-class HttpError(Exception):
-    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.headers = headers
+class ErrorDetail(TypedDict):
+    error_type: str
+    message: str
+
+
+class Error(TypedDict):
+    detail: ErrorDetail
+
+
+class ErrorForOpenAI(Error):
+    error: OpenAIError
+
+
+class ValidationErrors(TypedDict):
+    detail: list[Problem]
 
 
 def error_type(status: int) -> str | None:
@@ -52,31 +62,30 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(to_json(content), status, headers, "application/json")
 
 
-def error_response(error: Exception, scope: Mapping[str, Any]) -> Response:
-    # The openai client shows no message but `error`'s, so it needs that on its paths, also under a wrong base URL.
-    speaks_openai = scope.get("path", "").endswith(("/decisions", "/models")) and not scope.get(HAS_SYSTEM_ONE_BODY)
+def error_response(error: Exception, speaks_openai: bool = False) -> Response:
     if isinstance(error, InvalidRequest):
         return _invalid_for_openai(error) if speaks_openai else json_response({"detail": error.problems}, 422)
     refusal = _as_http_error(error)
-    body = _error_body(refusal.status, str(refusal))
+    status, message = refusal.status_code, refusal.detail
+    body = _error_body(status, message)
     if speaks_openai:
-        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-        body["error"] = OpenAIError(message=str(refusal), type=kind, param=None, code=ERRORS[refusal.status][0])
-    return json_response(body, refusal.status, refusal.headers)
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        body["error"] = OpenAIError(message=message, type=kind, param=None, code=ERRORS[status][0])
+    return json_response(body, status, refusal.headers)
 
 
-def _as_http_error(error: Exception) -> HttpError:
-    if isinstance(error, HttpError):
+def _as_http_error(error: Exception) -> HTTPException:
+    if isinstance(error, HTTPException):
         return error
     if isinstance(error, TryLater):
         seconds = error.retry_after
         headers = {"retry-after": str(math.ceil(seconds)), "retry-after-ms": str(math.ceil(seconds * 1000))}
-        return HttpError(429 if isinstance(error, Overloaded) else 503, str(error), headers)
+        return HTTPException(429 if isinstance(error, Overloaded) else 503, str(error), headers)
     if isinstance(error, InferenceError):
         logger.error("%s", error)
-        return HttpError(500, str(error))
+        return HTTPException(500, str(error))
     log_failure(logger, error)
-    return HttpError(500, "Internal error. The server's log has its stack.")
+    return HTTPException(500, "Internal error. The server's log has its stack.")
 
 
 def _invalid_for_openai(invalid: InvalidRequest) -> Response:
@@ -86,4 +95,4 @@ def _invalid_for_openai(invalid: InvalidRequest) -> Response:
 
 
 def _error_body(status: int, message: str) -> dict[str, object]:
-    return {"detail": {"error_type": ERRORS[status][0], "message": message}}
+    return {"detail": {"error_type": error_type(status), "message": message}}

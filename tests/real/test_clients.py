@@ -10,7 +10,7 @@ import openai
 import pytest
 from typesafe_sdk import AsyncTypeSafeClient, Choice, Noul, Score, TypeSafeAuthenticationError, TypeSafeClient
 
-from fev4b_vllm.http.playground import Playground
+from fev4b_vllm.http import playground
 from tests.support.parity import assert_parity
 from tests.support.server import ROOT, Server
 
@@ -102,5 +102,5 @@ def test_a_wheel_serves_outside_the_checkout(package, reference, tmp_path):
     )
     with Server([site / "bin/fev4b-vllm", "serve"], "--model-dir", package, env=env, cwd=tmp_path) as server:
         assert_parity([server.decide(EXAMPLE)], [reference.probabilities(EXAMPLE)])
-        for path in Playground().paths:
+        for path in playground.FILES:
             assert server.http.get(path).status_code == 200, path

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from starlette.requests import Request
-from starlette.responses import Response
+from fastapi import Request, Response
 
-_FOLDER = Path(__file__).parent
 # Not `mimetypes`, which follows the machine's settings, while a browser refuses a module of another type.
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -20,16 +18,13 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 
+FILES = {
+    "/" if file.name == "index.html" else f"/playground/{file.name}": (file.read_bytes(), media_type)
+    for file in Path(__file__).parent.iterdir()
+    if (media_type := _MEDIA_TYPES.get(file.suffix))
+}
 
-class Playground:
-    def __init__(self) -> None:
-        self._files = {
-            "/" if file.name == "index.html" else f"/playground/{file.name}": (file.read_bytes(), media_type)
-            for file in _FOLDER.iterdir()
-            if (media_type := _MEDIA_TYPES.get(file.suffix))
-        }
-        self.paths = list(self._files)
 
-    async def send_file(self, request: Request, /) -> Response:
-        content, media_type = self._files[request.scope["path"]]
-        return Response(content, headers=_HEADERS, media_type=media_type)
+async def send_file(http: Request) -> Response:
+    content, media_type = FILES[http.scope["path"]]
+    return Response(content, headers=_HEADERS, media_type=media_type)
