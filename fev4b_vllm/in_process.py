@@ -5,10 +5,10 @@ import os
 import selectors
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -20,6 +20,8 @@ from fev4b_vllm.read_ahead import in_another_thread, in_this_thread
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.thread_bound import is_bound_to_thread
+
+T = TypeVar("T")
 
 _LOOKAHEAD = 256  # requests under way for each replica in `decide_many`: two full steps of short ones
 
@@ -112,10 +114,13 @@ class Fev4B:
             valid = validate_request(as_document(request))
         except InvalidRequest as error:
             return _failed(error)
+        return self._schedule(lambda decider: _decide(decider, valid))
+
+    def _schedule(self, work: Callable[[Decider], Coroutine[Any, Any, T]]) -> Future[T]:
         with self._lock:
             if not self._close.alive:
                 raise Unavailable("This Fev4B is closed.")
-            return asyncio.run_coroutine_threadsafe(_decide(self._decider, valid), self._loop)
+            return asyncio.run_coroutine_threadsafe(work(self._decider), self._loop)
 
     def _results(
         self, futures: Generator[Future[DecisionResponse], None, None]
