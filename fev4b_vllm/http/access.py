@@ -1,6 +1,7 @@
 """Who may call: a bearer key if one is set, and otherwise only callers that name this machine."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from fastapi import HTTPException
 from fastapi.datastructures import Headers
 
 from fev4b_vllm.errors import StartupError
+from fev4b_vllm.http import playground
 from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.settings import HttpSettings
 
@@ -38,16 +40,18 @@ class Access:
         raise HTTPException(401, "Send the server's key as `Authorization: Bearer`.", {"www-authenticate": "Bearer"})
 
 
-def allowed_hosts(keys: Keys, address: str, settings: HttpSettings) -> set[str] | None:
-    """The `Access.hosts` of a server that listens on `address`."""
-    if not keys.required and _is_loopback(address):
-        return {"localhost", *map(_host_name, [settings.host, *settings.allowed_host])}
-    if not keys.required and not settings.no_auth:
+def access_for(settings: HttpSettings, address: str) -> Access:
+    """For our own server, which listens on `address`."""
+    keys = Keys(os.environ.get("FEV_API_KEY"), settings.api_key_file)
+    loopback = _is_loopback(address)
+    if not keys.required and not loopback and not settings.no_auth:
         raise StartupError(
             f"--host {settings.host} would let anyone on the network in. "
             "Set FEV_API_KEY or --api-key-file, or pass --no-auth if a proxy in front checks callers."
         )
-    return None
+    hosts = {"localhost", *map(_host_name, [settings.host, *settings.allowed_host])}
+    pages = () if settings.no_playground else playground.FILES
+    return Access(keys, hosts if loopback and not keys.required else None, pages)
 
 
 def _host_name(header: str) -> str:

@@ -15,7 +15,7 @@ _MAX_FRAMES = 64  # each costs a copy of what follows it
 
 
 async def read_body(request: Request, uploads: ByteBudget) -> bytes:
-    length = _announced_length(request.headers)
+    length = _announced_length(request)
     _require_json(request.headers)
     encoding = _listed(request.headers, "content-encoding")
     if encoding not in ("", "identity", "zstd"):
@@ -42,11 +42,13 @@ async def _read_within(limit: int, pieces: AsyncIterator[bytes], body: bytearray
     return len(body) <= limit
 
 
-def _announced_length(headers: Headers) -> int | None:
-    """None for chunks. The parser has refused a request with both."""
-    if length := headers.get("content-length"):
+def _announced_length(request: Request) -> int | None:
+    """None if the body comes in chunks."""
+    if length := request.headers.get("content-length"):
         return int(length)
-    framing = _listed(headers, "transfer-encoding")
+    if request.scope.get("http_version") in ("2", "3"):  # these frame every body themselves
+        return None
+    framing = _listed(request.headers, "transfer-encoding")
     if not framing:
         raise HTTPException(411, "Send the body with a Content-Length, or in chunks.")
     if framing != "chunked":

@@ -14,12 +14,10 @@ import uvloop
 from starlette.types import ASGIApp
 
 from fev4b_vllm.errors import CallersDropped, InferenceError, StartupError
-from fev4b_vllm.http import playground
-from fev4b_vllm.http.access import Access, allowed_hosts
+from fev4b_vllm.http.access import access_for
 from fev4b_vllm.http.app import build_app
 from fev4b_vllm.http.connection import Connection
 from fev4b_vllm.http.descriptors import Descriptors, raise_soft_limit
-from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import HttpSettings, QueueSettings
@@ -61,14 +59,13 @@ def _explained(settings: HttpSettings) -> Iterator[None]:
 async def _run(settings: HttpSettings, state: AppState, listener: socket.socket, load: Callable[[], Decider]) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    keys = Keys(os.environ.get("FEV_API_KEY"), settings.api_key_file)
-    access = Access(keys, allowed_hosts(keys, host, settings), () if settings.no_playground else playground.FILES)
+    access = access_for(settings, host)
     server = _http_server(build_app(state, access, settings.allowed_origin), settings)
     with _explained(settings):
         listener.listen()  # only this reserves the port
     _on_signals(lambda: os._exit(0))  # nothing to drain yet, and a download can't be stopped
     listening = asyncio.create_task(server.serve([listener]))
-    following = asyncio.create_task(keys.follow_file())
+    following = asyncio.create_task(access.keys.follow_file())
     logger.info("Listening at %s%s", url, " (open it in a browser for the playground)" if access.pages else "")
     try:
         state.loaded = await asyncio.to_thread(load)
