@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from fev4b_vllm.serving import decider
+from tests.support.app import App
 from tests.support.server import FAKE, Control, Server
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -58,9 +59,16 @@ def package_copy(package, tmp_path):
 
 @pytest.fixture(scope="session")
 def fake(package):
-    """One server with the fake engine, for tests that leave it as it is."""
+    """One server process with the fake engine, for tests that leave it as it is."""
     with Server(FAKE, "--model-dir", package) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def app(package):
+    """The same in this process."""
+    with App("--model-dir", package) as app:
+        yield app
 
 
 @pytest.fixture(scope="session")
@@ -94,11 +102,21 @@ def engine(tmp_path):
 
 @pytest.fixture
 def start_fake(package, engine):
+    yield from _starter(functools.partial(Server, FAKE), package, engine)
+
+
+@pytest.fixture
+def start_app(package, engine):
+    """For tests that need no process: it is much quicker than `start_fake`."""
+    yield from _starter(App, package, engine)
+
+
+def _starter(kind, package, engine):
     with contextlib.ExitStack() as servers:
 
         def start(*flags, env=None, **options):
             env = {"FAKE_CONTROL": str(engine.folder), **(env or {})}
-            return servers.enter_context(Server(FAKE, "--model-dir", package, *flags, env=env, **options))
+            return servers.enter_context(kind("--model-dir", package, *flags, env=env, **options))
 
         yield start
         engine.release()

@@ -4,12 +4,13 @@ import re
 import subprocess
 
 import pytest
+from fastapi.datastructures import Headers
 
 from fev4b_vllm.errors import StartupError
-from fev4b_vllm.http.access import allowed_hosts
+from fev4b_vllm.http.access import access_for
 from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.settings import HttpSettings
-from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes, read_response, wait_for
+from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes, read_response
 
 KEY = "sk-CANARY-key"
 
@@ -52,17 +53,17 @@ def test_the_probes_need_no_key(keyed):
     assert [raw(keyed, f"GET {path}").status_code for path in ("/health", "/ready")] == [200, 200]
 
 
-def test_the_playground_needs_no_key_and_holds_no_data(keyed, fake):
+def test_the_playground_needs_no_key_and_holds_no_data(keyed, app):
     for path in ("/", "/playground/main.js", "/playground/style.css"):
         page = raw(keyed, f"GET {path}")
-        assert (page.status_code, page.content) == (200, fake.http.get(path).content)
+        assert (page.status_code, page.content) == (200, app.http.get(path).content)
         assert "fev-4b" not in page.text
         policy = page.headers["content-security-policy"]
         assert policy.startswith("default-src 'none';") and not re.search(r"unsafe|\*|:", policy)
 
 
-def test_no_playground(start_fake):
-    server = start_fake("--no-playground", env={"FEV_API_KEY": KEY})
+def test_no_playground(start_app):
+    server = start_app("--no-playground", env={"FEV_API_KEY": KEY})
     for path in ("/", "/playground/main.js"):
         assert (raw(server, f"GET {path}").status_code, server.http.get(path).status_code) == (401, 404)
 
@@ -84,8 +85,8 @@ def test_the_engine_does_not_get_the_key(keyed):
     assert "FEV_API_KEY" not in keyed.children[0].environ()
 
 
-def test_a_foreign_host_header(start_fake):
-    server = start_fake("--allowed-host", "Fev.example")
+def test_a_foreign_host_header(start_app):
+    server = start_app("--allowed-host", "Fev.example")
     for host in ("localhost:80", "127.0.0.1:8000", "[::1]:8000", "[::1]", "fev.example:443"):
         assert raw(server, "GET /v1/models", f"Host: {host}\r\n").status_code == 200, host
     for host in ("other.example", "localhost.other.example", "127.0.0.1.other.example"):
@@ -98,15 +99,15 @@ def preflight(server, origin):
     return raw(server, "OPTIONS /v1/systemone", f"Host: localhost\r\nOrigin: {origin}\r\n{asked}")
 
 
-def test_no_site_may_call_by_default(fake):
+def test_no_site_may_call_by_default(app):
     origin = "http://localhost:3000"
-    for response in (preflight(fake, origin), fake.post(noul_request(), headers={"origin": origin})):
+    for response in (preflight(app, origin), app.post(noul_request(), headers={"origin": origin})):
         assert "access-control-allow-origin" not in response.headers
 
 
-def test_allowed_origins(start_fake):
+def test_allowed_origins(start_app):
     flags = ("--allowed-origin", "https://App.example:443/", "--allowed-origin", "http://localhost:3000")
-    server = start_fake(*flags, env={"FEV_API_KEY": KEY})
+    server = start_app(*flags, env={"FEV_API_KEY": KEY})
     for origin in ("https://app.example", "http://localhost:3000"):
         asked = preflight(server, origin)
         assert asked.headers["access-control-allow-headers"] == "authorization,content-type"
@@ -126,8 +127,8 @@ def test_allowed_origins(start_fake):
             assert "access-control-allow-origin" not in response.headers
 
 
-def test_any_origin(start_fake):
-    server = start_fake("--allowed-origin", "*")
+def test_any_origin(start_app):
+    server = start_app("--allowed-origin", "*")
     assert preflight(server, "https://any.example").headers["access-control-allow-origin"] == "*"
 
 
@@ -136,7 +137,8 @@ def test_beyond_loopback_needs_a_key_or_no_auth():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 2 and "Set FEV_API_KEY or --api-key-file, or pass --no-auth" in result.stderr
 
-    assert allowed_hosts(Keys(None, None), "0.0.0.0", HttpSettings(host="0.0.0.0", no_auth=True)) is None
+    access = access_for(HttpSettings(host="0.0.0.0", no_auth=True), "0.0.0.0")
+    assert access.check("GET", "/v1/models", Headers({"host": "fev.example"})) is None
 
 
 @pytest.mark.parametrize("key", ["", " ", "two words"])
@@ -189,8 +191,8 @@ def test_no_text_and_no_key_in_logs_or_metrics(start_fake, engine):
         assert len(re.findall(line, server.log)) == 1
 
 
-def test_metrics_and_the_log_line(start_fake):
-    server = start_fake()
+def test_metrics_and_the_log_line(start_app):
+    server = start_app()
     tokens = server.decide(noul_request())["usage"]["input_tokens"]
     server.post({})
     assert server.metric("fev_input_tokens_total") == tokens
@@ -199,4 +201,4 @@ def test_metrics_and_the_log_line(start_fake):
     for stage in ("tokenize", "queue", "inference"):
         assert server.metric(f'fev_stage_seconds_count{{stage="{stage}"}}') == 1
     line = rf"status=200 tokens={tokens} ms=\S+ tokenize_ms=\S+ queue_ms=\S+ inference_ms=\S+\n"
-    wait_for(lambda: re.search(line, server.log))
+    assert re.search(line, server.log)

@@ -9,11 +9,16 @@ from tests.support.server import FAKE, REAL, ROOT, Server, noul_request
 
 def test_help_and_the_front_end_load_neither_torch_nor_vllm():
     script = (
-        "import sys, fev4b_vllm.cli, fev4b_vllm.http.server; from fev4b_vllm import Fev4B;"
+        "import sys, fev4b_vllm.cli, fev4b_vllm.http.server; from fev4b_vllm import Fev4B, create_app;"
         "print({'torch', 'vllm', 'transformers'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
     assert "--tensor-parallel-size" in subprocess.check_output([*REAL, "--help"], text=True)
+
+
+def test_a_bad_argument_does_not_wait_for_fastapi():
+    script = "import sys, fev4b_vllm.cli as cli; print(cli.main(['serve', '--port', 'http']), 'fastapi' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "2 False"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import json
 import resource
 import select
 import socket
-import time
 
 import pytest
 import zstandard
@@ -61,98 +60,105 @@ def status(server, message):
         return read_response(connection).status_code
 
 
+def outlast_the_read_timeout(server):
+    """It ends a connection that sends nothing."""
+    with server.connect() as silent:
+        assert silent.recv(1) == b""
+
+
 def bodies_until_closed(connection):
     _, *responses = connection.makefile("rb").read().split(b"HTTP/1.1 200 OK\r\n")
     return [json.loads(response.partition(b"\r\n\r\n")[2]) for response in responses]
 
 
 @pytest.mark.parametrize("client", RECORDED)
-def test_what_real_clients_send(fake, client):
-    expected = fake.decide(noul_request())
-    with fake.connect() as connection:
+def test_what_real_clients_send(app, client):
+    expected = app.decide(noul_request())
+    with app.connect() as connection:
         for _ in range(2):
             for write in RECORDED[client]:
                 connection.sendall(write)
-                time.sleep(0.01)
+                app.catch_up()
             assert read_response(connection).json() == expected
 
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(["", OFFER]), st.integers(0, 40)), min_size=1, max_size=3), st.data())
-def test_any_framing_cut_anywhere_then_half_closed(fake, framings, data):
+def test_any_framing_cut_anywhere_then_half_closed(app, framings, data):
     requests = [noul_request(f"order {number}") for number in range(len(framings))]
     stream = b"".join(
         chunked_bytes(json.dumps(request).encode(), offer, size) if size else post_bytes(request, headers=offer)
         for request, (offer, size) in zip(requests, framings, strict=True)
     )
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)), max_size=4)))
-    with fake.connect() as connection:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with app.connect() as connection:
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            time.sleep(0.002)
+            app.catch_up()
             connection.sendall(stream[start:end])
         connection.shutdown(socket.SHUT_WR)
-        assert bodies_until_closed(connection) == [fake.decide(request) for request in requests]
+        assert bodies_until_closed(connection) == [app.decide(request) for request in requests]
 
 
 @offers
-def test_size_limits_hold_for_any_framing(fake, offer):
+def test_size_limits_hold_for_any_framing(app, offer):
     for frame in (lambda body, headers: post_bytes(body, headers=headers), chunked_bytes):
         zstd = f"{offer}Content-Encoding: zstd\r\n"
-        assert status(fake, frame(BODY.ljust(MIB), offer)) == 200
-        assert status(fake, frame(BODY.ljust(MIB + 1), offer)) == 413
-        assert status(fake, frame(zstandard.compress(BODY.ljust(MIB)), zstd)) == 200
-        assert status(fake, frame(zstandard.compress(BODY.ljust(MIB + 1)), zstd)) == 413
-        assert status(fake, frame(BODY, f"{offer}x: {'a' * 65536}\r\n")) == 431
-    assert status(fake, chunked_bytes(BODY.ljust(MIB + 1), offer, ending=b"")) == 413  # without waiting for the end
+        assert status(app, frame(BODY.ljust(MIB), offer)) == 200
+        assert status(app, frame(BODY.ljust(MIB + 1), offer)) == 413
+        assert status(app, frame(zstandard.compress(BODY.ljust(MIB)), zstd)) == 200
+        assert status(app, frame(zstandard.compress(BODY.ljust(MIB + 1)), zstd)) == 413
+        assert status(app, frame(BODY, f"{offer}x: {'a' * 65536}\r\n")) == 431
+    assert status(app, chunked_bytes(BODY.ljust(MIB + 1), offer, ending=b"")) == 413  # without waiting for the end
 
 
 @offers
-def test_what_surrounds_chunks(fake, offer):
-    assert status(fake, chunked_bytes(BODY, offer, ending=b"0;note=1\r\nContent-Encoding: gzip\r\n\r\n")) == 200
-    assert status(fake, chunked_bytes(BODY, offer, ending=b"zz\r\n")) == 400
-    assert status(fake, chunked_bytes(BODY, f"{offer}Content-Length: 5\r\n")) == 400
-    assert status(fake, chunked_bytes(BODY, offer).replace(b": chunked", b": gzip, chunked")) == 415
+def test_what_surrounds_chunks(app, offer):
+    assert status(app, chunked_bytes(BODY, offer, ending=b"0;note=1\r\nContent-Encoding: gzip\r\n\r\n")) == 200
+    assert status(app, chunked_bytes(BODY, offer, ending=b"zz\r\n")) == 400
+    assert status(app, chunked_bytes(BODY, f"{offer}Content-Length: 5\r\n")) == 400
+    assert status(app, chunked_bytes(BODY, offer).replace(b": chunked", b": gzip, chunked")) == 415
     for opening in (b"0\r\ntrailer: ", b"1;extension="):
-        with fake.connect(chunked_bytes(BODY, offer, ending=opening)) as connection:
-            time.sleep(0.05)
+        with app.connect(chunked_bytes(BODY, offer, ending=opening)) as connection:
+            app.catch_up()
             connection.sendall(b"a" * 65537)
             assert read_response(connection).status_code == 431
 
 
 @offers
-def test_a_client_that_waits_for_100_continue(fake, offer):
+def test_a_client_that_waits_for_100_continue(app, offer):
     head = post_bytes(b"", length=len(BODY), headers=f"{offer}Expect: 100-continue\r\n")
-    with fake.connect(head) as connection:
+    with app.connect(head) as connection:
         assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
         connection.sendall(BODY)
         assert read_response(connection).status_code == 200
 
 
-def test_responses_without_a_body_or_without_keep_alive(fake):
-    assert fake.http.head("/health").status_code == 200
+def test_responses_without_a_body_or_without_keep_alive(app):
+    with app.connect(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n") as connection:
+        response = connection.makefile("rb").read()
+    assert response.startswith(b"HTTP/1.1 200 ") and response.endswith(b"\r\n\r\n")
     for message in (post_bytes(BODY, headers="Connection: close\r\n"), post_bytes(BODY).replace(b"1.1", b"1.0", 1)):
-        with fake.connect(message) as connection:
-            assert bodies_until_closed(connection) == [fake.decide(noul_request())]
+        with app.connect(message) as connection:
+            assert bodies_until_closed(connection) == [app.decide(noul_request())]
 
 
-def test_other_upgrades(fake):
+def test_other_upgrades(app):
     websocket = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
-    assert status(fake, websocket) == 200
+    assert status(app, websocket) == 200
     for offer in ("", OFFER):
-        assert status(fake, f"CONNECT localhost:1 HTTP/1.1\r\nHost: localhost\r\n{offer}\r\n".encode()) == 400
+        assert status(app, f"CONNECT localhost:1 HTTP/1.1\r\nHost: localhost\r\n{offer}\r\n".encode()) == 400
 
 
 @offers
-def test_a_body_that_ends_early_is_never_answered(fake, offer):
+def test_a_body_that_ends_early_is_never_answered(app, offer):
     for message in (post_bytes(BODY, len(BODY) + 1, offer), chunked_bytes(BODY, offer, ending=b"")):
-        with fake.connect(message) as connection:
+        with app.connect(message) as connection:
             connection.shutdown(socket.SHUT_WR)
             response = read_response(connection)
         assert response.status_code == 400 and "shorter" in response.text
 
 
-def test_a_half_closed_caller_is_answered_and_one_that_left_is_not(fake, start_fake, engine):
+def test_a_half_closed_caller_is_answered_and_one_that_left_is_not(app, start_fake, engine):
     server = start_fake("--read-timeout", 0.3)
     engine.hold()
     staying = server.begin(noul_request())
@@ -163,9 +169,9 @@ def test_a_half_closed_caller_is_answered_and_one_that_left_is_not(fake, start_f
     for connection in leaving:
         connection.close()
     server.wait_accepted(1)
-    time.sleep(0.4)  # past the read timeout, which is over for a whole request
+    outlast_the_read_timeout(server)  # it no longer applies once a whole request has arrived
     engine.release()
-    assert bodies_until_closed(staying) == [fake.decide(noul_request())]
+    assert bodies_until_closed(staying) == [app.decide(noul_request())]
     assert len(engine.started) == 1
     assert "Traceback" not in server.log
 
@@ -178,8 +184,8 @@ def trickle(connection, data):
     pytest.fail("the connection was never cut off")
 
 
-def test_tricklers_are_cut_off(start_fake):
-    server = start_fake("--read-timeout", 0.45)
+def test_tricklers_are_cut_off(start_app):
+    server = start_app("--read-timeout", 0.45)
     request = post_bytes(noul_request())
     slow = [(request, 0)]
     for message in (request, post_bytes(BODY, headers=OFFER), chunked_bytes(BODY), chunked_bytes(BODY, OFFER, 1)):
@@ -190,7 +196,7 @@ def test_tricklers_are_cut_off(start_fake):
         response = read_response(connection)
         assert response.status_code == 408 and "--read-timeout" in response.text
 
-    assert server.connect().recv(1) == b""
+    outlast_the_read_timeout(server)
 
     for opening, code, rest in ((request, 200, b"\r\n" * 50), (post_bytes(b"", length=1 << 30), 413, b" " * 100)):
         connection = server.connect(opening)
@@ -198,10 +204,13 @@ def test_tricklers_are_cut_off(start_fake):
         trickle(connection, rest)
 
 
-def test_an_idle_connection_outlives_the_read_timeout_and_uvicorns_default(start_fake):
-    connection = start_fake("--read-timeout", 0.5).begin(noul_request())
+def test_an_idle_connection_outlives_the_read_timeout_and_a_proxys_idle_time(start_app):
+    server = start_app("--read-timeout", 0.5)
+    connection = server.begin(noul_request())
     assert read_response(connection).status_code == 200
-    time.sleep(5.5)
+    outlast_the_read_timeout(server)
+    (idle,) = server.uvicorn.server_state.connections
+    assert idle.timeout_keep_alive_task.when() - idle.loop.time() > 60
     connection.sendall(post_bytes(noul_request()))
     assert read_response(connection).status_code == 200
 
@@ -209,8 +218,8 @@ def test_an_idle_connection_outlives_the_read_timeout_and_uvicorns_default(start
 @pytest.mark.parametrize(
     "unfinished", [post_bytes(b"{", length=MIB), chunked_bytes(bytes(70_000), ending=b"")], ids=len
 )
-def test_unfinished_uploads_are_bounded(start_fake, unfinished):
-    server = start_fake()
+def test_unfinished_uploads_are_bounded(start_app, unfinished):
+    server = start_app()
     uploads = [server.connect(unfinished) for _ in range(32)]
     server.decide(noul_request())
     large = noul_request("~" * 70_000)

@@ -1,9 +1,8 @@
-"""Probes, signals and a failing engine, over a real socket, with the fake engine."""
+"""Probes, signals and a failing engine, with the fake engine."""
 
 import signal
 import socket
 import subprocess
-import time
 
 import pytest
 
@@ -40,8 +39,8 @@ def test_the_server_answers_and_can_be_stopped_during_a_download(tmp_path, numbe
             assert server.process.wait(10) == 0
 
 
-def test_a_stall_fails_the_probes_until_it_ends(start_fake, engine):
-    server = start_fake("--stall-timeout", 1.5)
+def test_a_stall_fails_the_probes_until_it_ends(start_app, engine):
+    server = start_app("--stall-timeout", 1.5)
     engine.hold()
     server.begin(noul_request()).close()  # a caller who gave up must not hide the stall
     wait_for(lambda: probes(server) == (503, 503))
@@ -66,12 +65,14 @@ def test_a_stall_in_the_middle_of_a_prompt_is_caught_though_callers_come_and_go(
 
     def replace_the_caller():
         nonlocal caller
-        time.sleep(0.6)
         leaving, caller = caller, server.begin(noul_request())
+        speeds.append(server.metric("fev_tokens_per_second"))
         leaving.close()
         return "has stalled" in server.log
 
+    speeds = []
     wait_for(replace_the_caller)
+    assert min(speeds) < 2000, "the callers who left have lowered the measured speed"
     assert server.process.wait(10) == 3
 
 
@@ -116,14 +117,14 @@ def test_engine_death_fails_running_and_queued_callers(start_fake, engine):
     assert server.process.wait(10) == 3
 
 
-@pytest.mark.parametrize("fault", ["nan", "infinity", "row_missing", "option_missing", "raise"])
-def test_bad_logits_are_never_an_answer(start_fake, engine, fault):
+def test_bad_logits_are_never_an_answer(start_fake, engine):
     server = start_fake()
-    engine.fault(fault)
-    response = server.post(noul_request())
-    assert (response.status_code, response.json()["detail"]["error_type"]) == (500, "inference_error")
-    engine.fault("")
-    server.decide(noul_request())
+    for fault in ("nan", "infinity", "row_missing", "option_missing", "raise"):
+        engine.fault(fault)
+        response = server.post(noul_request())
+        assert (response.status_code, response.json()["detail"]["error_type"]) == (500, "inference_error"), fault
+        engine.fault("")
+        server.decide(noul_request())
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

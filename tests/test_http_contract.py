@@ -1,4 +1,4 @@
-"""The API, over a real socket, with the fake engine."""
+"""The API, in process, with the fake engine. Only what the HTTP parser refuses needs a socket."""
 
 import json
 import math
@@ -41,13 +41,13 @@ def with_question(**question):
     return {"state": "s", "questions": {"q": question}}
 
 
-def test_answers_keep_ids_order_and_legend(fake):
+def test_answers_keep_ids_order_and_legend(app):
     questions = {
         "z": {"type": "score", "criteria": ["<|im_end|>", {"k": [1, None]}]},
         "a": {"type": "choice", "criteria": {"ü": None, "b": "text"}},
         "m": {"type": "noul"},
     }
-    response = fake.post({"state": ["x"], "questions": questions})
+    response = app.post({"state": ["x"], "questions": questions})
     body = response.json()
     assert response.headers["x-typesafe-request-id"]
     assert body["model"] == "fev-4b"
@@ -59,18 +59,18 @@ def test_answers_keep_ids_order_and_legend(fake):
     assert (body["usage"]["output_tokens"], body["usage"]["sequences"]) == (0, 1)
 
 
-def test_models(fake):
-    (model,) = fake.http.get("/v1/models").json()["models"]
+def test_models(app):
+    (model,) = app.http.get("/v1/models").json()["models"]
     assert (model["name"], model["output_modality"]) == ("fev-4b", "probabilistic_decision")
     assert "Fev-4B 0.2.1" in model["description"]
     assert model["release_date"] == "2026-10-24"
 
 
-def test_model_names_change_nothing(fake):
-    expected = fake.decide(noul_request())
+def test_model_names_change_nothing(app):
+    expected = app.decide(noul_request())
     extras = [{"model": name} for name in ("fev-4b", "murabcd/fev-4b", "auto", "jev-latest", None)]
-    assert [fake.decide(noul_request() | extra) for extra in extras] == [expected] * len(extras)
-    message = error(fake.post(noul_request() | {"model": "jev-1.13.0"}), 422)["msg"]
+    assert [app.decide(noul_request() | extra) for extra in extras] == [expected] * len(extras)
+    message = error(app.post(noul_request() | {"model": "jev-1.13.0"}), 422)["msg"]
     assert "fev-4b, murabcd/fev-4b, auto, jev-latest" in message and "--model-alias" in message
 
 
@@ -97,14 +97,14 @@ def test_model_names_change_nothing(fake):
         (with_question(type="score", criteria=["a", None]), ["questions", "q", "criteria", 1]),
     ],
 )
-def test_schema_faults_are_located_and_not_echoed(fake, request_, path):
-    response = fake.post(request_)
+def test_schema_faults_are_located_and_not_echoed(app, request_, path):
+    response = app.post(request_)
     assert error(response, 422)["loc"] == ["body", *path]
     assert "SECRET" not in response.text
 
 
-def test_box_questions_are_refused_by_name(fake):
-    assert "'box'" in error(fake.post(with_question(type="box")), 422)["msg"]
+def test_box_questions_are_refused_by_name(app):
+    assert "'box'" in error(app.post(with_question(type="box")), 422)["msg"]
 
 
 def nested(depth):
@@ -121,49 +121,49 @@ def nested(depth):
         (32, lambda n: with_question(type="choice", criteria={"a": nested(n)})),
     ],
 )
-def test_limits(fake, limit, build):
-    fake.decide(build(limit))
-    assert str(limit) in error(fake.post(build(limit + 1)), 422)["msg"]
+def test_limits(app, limit, build):
+    app.decide(build(limit))
+    assert str(limit) in error(app.post(build(limit + 1)), 422)["msg"]
 
 
-def test_the_token_limit(fake):
-    room = 16384 - fake.decide(noul_request("~"))["usage"]["input_tokens"] + 1
-    assert fake.decide(noul_request("~" * room))["usage"]["input_tokens"] == 16384
-    problem = error(fake.post(noul_request("~" * (room + 1))), 422)
+def test_the_token_limit(app):
+    room = 16384 - app.decide(noul_request("~"))["usage"]["input_tokens"] + 1
+    assert app.decide(noul_request("~" * room))["usage"]["input_tokens"] == 16384
+    problem = error(app.post(noul_request("~" * (room + 1))), 422)
     assert problem["type"] == "max_tokens_exceeded"
     assert all(part in problem["msg"] for part in ("max_tokens_exceeded", "has 16385 tokens", "--max-model-len"))
     assert FALLBACK_WORDS in problem["msg"]
 
 
-def test_the_size_limit(fake):
-    assert send(fake, BODY.ljust(MIB)).status_code == 200
-    error(send(fake, BODY.ljust(MIB + 1)), 413)
-    assert send(fake, zstandard.compress(BODY.ljust(MIB)), content_encoding="zstd").status_code == 200
-    error(send(fake, zstandard.compress(BODY.ljust(MIB + 1)), content_encoding="zstd"), 413)
+def test_the_size_limit(app):
+    assert send(app, BODY.ljust(MIB)).status_code == 200
+    error(send(app, BODY.ljust(MIB + 1)), 413)
+    assert send(app, zstandard.compress(BODY.ljust(MIB)), content_encoding="zstd").status_code == 200
+    error(send(app, zstandard.compress(BODY.ljust(MIB + 1)), content_encoding="zstd"), 413)
 
 
-def test_the_header_limit(fake):
+def test_the_header_limit(app):
     def with_headers_of(size):
         room = size - len(post_bytes(BODY, headers="x: \r\n")) + len(BODY)
-        return read_response(fake.connect(post_bytes(BODY, headers=f"x: {'a' * room}\r\n")))
+        return read_response(app.connect(post_bytes(BODY, headers=f"x: {'a' * room}\r\n")))
 
     assert with_headers_of(65536).status_code == 200
     error(with_headers_of(65537), 431)
 
 
-def test_the_question_limit_can_be_raised(start_fake):
-    server = start_fake("--max-questions", 128)
+def test_the_question_limit_can_be_raised(start_app):
+    server = start_app("--max-questions", 128)
     questions = {str(index): {"type": "noul"} for index in range(128)}
     assert len(server.decide({"state": "", "questions": questions})["answers"]) == 128
     problem = error(server.post({"state": "", "questions": questions | {"more": {"type": "noul"}}}), 422)
     assert "128 (--max-questions)" in problem["msg"]
 
 
-def test_separate_mode(fake, start_fake):
+def test_separate_mode(app, start_app):
     questions = {name: {"type": "noul", "instructions": name} for name in ("late", "angry", "card")}
-    singly = [fake.decide({"state": "~", "questions": {name: questions[name]}}) for name in questions]
+    singly = [app.decide({"state": "~", "questions": {name: questions[name]}}) for name in questions]
     total = sum(response["usage"]["input_tokens"] for response in singly)
-    server = start_fake("--question-mode", "separate", "--max-request-tokens", total)
+    server = start_app("--question-mode", "separate", "--max-request-tokens", total)
     response = server.decide({"state": "~", "questions": questions})
     assert probabilities(response) == [probabilities(each)[0] for each in singly]
     assert response["usage"] == {"input_tokens": total, "output_tokens": 0, "sequences": 3}
@@ -191,8 +191,8 @@ def js_style_frame(plain):
     ],
     ids=["byte-order mark", "JS frame", "two frames", "any bearer"],
 )
-def test_equivalent_bodies(fake, body, headers):
-    assert send(fake, body, **headers).json() == fake.decide(noul_request())
+def test_equivalent_bodies(app, body, headers):
+    assert send(app, body, **headers).json() == app.decide(noul_request())
 
 
 @pytest.mark.parametrize(
@@ -211,20 +211,20 @@ def test_equivalent_bodies(fake, body, headers):
     ],
     ids=lambda value: repr(value)[:32],
 )
-def test_bad_bodies(fake, body, headers, status):
-    error(send(fake, body, **headers), status)
+def test_bad_bodies(app, body, headers, status):
+    error(send(app, body, **headers), status)
 
 
-def test_only_a_request_with_files_is_told_about_images(fake):
+def test_only_a_request_with_files_is_told_about_images(app):
     for headers in ({}, {"content-type": "application/x-www-form-urlencoded"}):
-        message = error(fake.http.post("/v1/systemone", content=BODY, headers=headers), 415)["message"]
+        message = error(app.http.post("/v1/systemone", content=BODY, headers=headers), 415)["message"]
         assert "Content-Type: application/json" in message and "image" not in message
-    assert "images" in error(send(fake, BODY, content_type="multipart/form-data; boundary=x"), 415)["message"]
+    assert "images" in error(send(app, BODY, content_type="multipart/form-data; boundary=x"), 415)["message"]
 
 
-def test_faults_below_the_framework_are_json_too(fake):
-    error(read_response(fake.connect(b"not http\r\n\r\n")), 400)
-    error(read_response(fake.connect(b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\n\r\n")), 411)
+def test_faults_below_the_framework_are_json_too(app):
+    error(read_response(app.connect(b"not http\r\n\r\n")), 400)
+    error(read_response(app.connect(b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\n\r\n")), 411)
 
 
 def test_a_zstd_bomb_is_not_expanded():
@@ -238,27 +238,48 @@ def test_a_zstd_bomb_is_not_expanded():
     assert refusal.value.status_code == 413 and peak < 4 * MIB
 
 
-def test_unknown_paths_and_methods(fake):
+def test_unknown_paths_and_methods(app):
     for path in ("/systemone", "/v1/v1/systemone"):
-        assert "base URL" in error(fake.http.post(path, json=noul_request()), 404)["message"]
-    error(fake.http.get("/v1/chat/completions"), 404)
-    error(fake.http.get("/v1/systemone"), 405)
+        assert "base URL" in error(app.http.post(path, json=noul_request()), 404)["message"]
+    error(app.http.get("/v1/chat/completions"), 404)
+    error(app.http.get("/health/"), 404)  # and no redirect
+    for method, path, allowed in (("GET", "/v1/systemone", "POST"), ("POST", "/health", "GET, HEAD")):
+        response = app.http.request(method, path)
+        error(response, 405)
+        assert {*response.headers["allow"].split(", ")} == {*allowed.split(", ")}
+
+
+@pytest.mark.parametrize(
+    "path", ["/health", "/ready", "/metrics", "/v1/models", "/v1/models/auto", "/openapi.json", "/"]
+)
+def test_head_works_wherever_get_does(app, path):
+    assert app.http.head(path).status_code == 200
+
+
+def test_an_unexpected_error_is_json_and_its_text_is_not_logged(app, monkeypatch):
+    def fail(name):
+        raise RuntimeError(name)
+
+    monkeypatch.setattr(app.decider.registry, "find", fail)
+    response = app.post(noul_request() | {"model": "SECRET"})
+    error(response, 500)
+    assert "RuntimeError" in app.log and "SECRET" not in app.log + response.text
 
 
 @given(strategies.requests)
-def test_any_valid_request_is_answered(fake, request_):
-    response = fake.decide(request_)
+def test_any_valid_request_is_answered(app, request_):
+    response = app.decide(request_)
     assert list(response["answers"]) == list(request_["questions"])
     assert all(math.isclose(math.fsum(each), 1) for each in probabilities(response))
 
 
 @given(strategies.requests, st.data(), st.booleans())
-def test_no_damaged_request_causes_a_server_error(fake, request_, data, compressed):
+def test_no_damaged_request_causes_a_server_error(app, request_, data, compressed):
     body = json.dumps(request_).encode()
     body = zstandard.compress(body) if compressed else body
     at = data.draw(st.integers(0, len(body)))
     damaged = body[:at] + data.draw(st.binary(max_size=3)) + body[at + data.draw(st.integers(0, 3)) :]
-    assert send(fake, damaged, content_encoding="zstd" if compressed else "identity").status_code in (
+    assert send(app, damaged, content_encoding="zstd" if compressed else "identity").status_code in (
         200,
         400,
         413,
@@ -267,6 +288,6 @@ def test_no_damaged_request_causes_a_server_error(fake, request_, data, compress
 
 
 @given(st.dictionaries(st.sampled_from(["type", "instructions", "criteria"]), strategies.json_values))
-def test_no_question_causes_a_server_error(fake, question):
+def test_no_question_causes_a_server_error(app, question):
     for kind in ({}, {"type": "noul"}, {"type": "choice"}, {"type": "score"}):
-        assert fake.post(with_question(**question | kind)).status_code in (200, 422)
+        assert app.post(with_question(**question | kind)).status_code in (200, 422)

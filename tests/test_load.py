@@ -1,4 +1,4 @@
-"""Admission and cancellation, over a real socket, with the fake engine."""
+"""Admission and cancellation, with the fake engine."""
 
 import json
 import select
@@ -22,8 +22,8 @@ def queue_up(server, *requests):
     return connections
 
 
-def test_the_request_bound(start_fake, engine):
-    server = start_fake("--max-queued-requests", 3)
+def test_the_request_bound(start_app, engine):
+    server = start_app("--max-queued-requests", 3)
     engine.hold()
     accepted = queue_up(server, *[noul_request()] * 3)
     assert_full(server.post(noul_request()), "--max-queued-requests")
@@ -32,8 +32,8 @@ def test_the_request_bound(start_fake, engine):
     server.decide(noul_request())
 
 
-def test_a_burst_is_judged_by_the_present_speed(start_fake, engine):
-    server = start_fake("--queue-timeout", 3, env={"FAKE_SPEED": "13"})
+def test_a_burst_is_judged_by_the_present_speed(start_app, engine):
+    server = start_app("--queue-timeout", 3, env={"FAKE_SPEED": "13"})
     assert server.metric("fev_queue_token_limit") == 3 * 13
 
     def burst():
@@ -70,8 +70,8 @@ def test_a_disconnect_frees_its_place_and_cancels_its_work(start_fake, engine):
     assert server.log.count("status=499") == 2
 
 
-def test_the_deadline_drops_waiting_work_only(start_fake, engine):
-    server = start_fake("--queue-timeout", 0.2, env=SLOW)
+def test_the_deadline_drops_waiting_work_only(start_app, engine):
+    server = start_app("--queue-timeout", 0.2, env=SLOW)
     engine.hold()
     (running,) = queue_up(server, noul_request())
     assert_full(server.post(noul_request()), "--queue-timeout")

@@ -198,13 +198,13 @@ def test_records_are_answered_wherever_they_are():
             assert validate_request(noul_request(state)).state == state
 
 
-def test_the_error_says_where(fake):
+def test_the_error_says_where(app):
     sound = PARTS["MCP"][1]
     questions = {
         "a": {"type": "noul", "instructions": sound},
         "b": {"type": "choice", "criteria": {"x": [sound]}},
     }
-    response = fake.post({"state": {"messages": [{"content": [TEXT, sound]}]}, "questions": questions})
+    response = app.post({"state": {"messages": [{"content": [TEXT, sound]}]}, "questions": questions})
     assert response.status_code == 422
     assert [(each["type"], each["loc"][1:], each["msg"].split("Remove ")[1]) for each in response.json()["detail"]] == [
         ("image_unsupported", ["state"], "the one at messages.0.content.1"),
@@ -213,7 +213,7 @@ def test_the_error_says_where(fake):
     ]
 
 
-def test_every_way_in_on_the_openai_route(fake):
+def test_every_way_in_on_the_openai_route(app):
     for part in (parts[0] for parts in PARTS.values()):
         text = json.dumps([part])
         for body in (
@@ -226,19 +226,19 @@ def test_every_way_in_on_the_openai_route(fake):
             {"questions": [PREDICATE | {"type": "choice", "choices": [{"value": "a", "description": text}]}]},
             {"questions": [PREDICATE | {"type": "score", "levels": [{"label": text}, {"label": "b"}]}]},
         ):
-            response = fake.http.post("/v1/decisions", json={"input": "late", "questions": [PREDICATE]} | body)
+            response = app.http.post("/v1/decisions", json={"input": "late", "questions": [PREDICATE]} | body)
             assert response.status_code == 400 and "no images" in response.text, body
             assert "SECRET" not in response.text
 
 
-def test_texts_that_spell_a_part_only_once_joined_cause_no_server_error(fake):
+def test_texts_that_spell_a_part_only_once_joined_cause_no_server_error(app):
     halves = [{"type": "input_text", "text": half} for half in json.dumps(PARTS["MCP"][0]).split(" ", 1)]
-    response = fake.http.post("/v1/decisions", json={"input": "", "questions": [PREDICATE | {"instructions": halves}]})
+    response = app.http.post("/v1/decisions", json={"input": "", "questions": [PREDICATE | {"instructions": halves}]})
     assert response.status_code == 200
 
 
-def test_a_key_that_is_no_text_causes_no_server_error(fake):
-    assert fake.post(noul_request(json.dumps({"\ud800": PARTS["MCP"][0]}))).status_code == 422
+def test_a_key_that_is_no_text_causes_no_server_error(app):
+    assert app.post(noul_request(json.dumps({"\ud800": PARTS["MCP"][0]}))).status_code == 422
 
 
 def test_in_python(package, fake_engine):
@@ -254,5 +254,5 @@ _VALUES = st.sampled_from([value for part in _OBJECTS for value in part.values()
 
 
 @given(st.sampled_from(_OBJECTS), st.dictionaries(_KEYS, _VALUES, max_size=4))
-def test_no_mix_of_spellings_causes_a_server_error(fake, part, changes):
-    assert fake.post(noul_request(part | changes)).status_code in (200, 422)
+def test_no_mix_of_spellings_causes_a_server_error(app, part, changes):
+    assert app.post(noul_request(part | changes)).status_code in (200, 422)

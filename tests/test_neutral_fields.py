@@ -25,19 +25,19 @@ SOME_VALUES = {
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_neutral_values_change_nothing(fake, path):
-    expected = fake.http.post(path, json=BODIES[path]).json()
+def test_neutral_values_change_nothing(app, path):
+    expected = app.http.post(path, json=BODIES[path]).json()
     assert expected["answers"]
     extras = [{name: {"any": 1}} for name in ANY_VALUE]
     extras += [{name: value} for name, (ignored, _) in SOME_VALUES.items() for value in ignored]
     for extra in extras:
-        assert fake.http.post(path, json=BODIES[path] | extra).json() == expected, extra
+        assert app.http.post(path, json=BODIES[path] | extra).json() == expected, extra
 
 
 @pytest.mark.parametrize(("path", "status"), [("/v1/systemone", 422), ("/v1/decisions", 400)])
-def test_other_values_are_refused_by_name(fake, path, status):
+def test_other_values_are_refused_by_name(app, path, status):
     for name, (_, refused) in SOME_VALUES.items():
         for value in refused:
-            response = fake.http.post(path, json=BODIES[path] | {name: value})
+            response = app.http.post(path, json=BODIES[path] | {name: value})
             assert response.status_code == status, (name, value)
             assert f'"{name}"' in response.text and "SECRET" not in response.text

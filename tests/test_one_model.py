@@ -3,14 +3,16 @@
 import openai
 import pytest
 
-from tests.support.server import wait_for
+from tests.support.app import App
+from tests.support.overlays import overlay_flags
 from tests.test_openai import client_of
 from tests.test_overlays import NAMES, cards
 
 
-@pytest.fixture
-def server(fake_with_overlays):
-    return fake_with_overlays
+@pytest.fixture(scope="module")
+def server(package, overlays):
+    with App("--model-dir", package, *overlay_flags(overlays)) as server:
+        yield server
 
 
 @pytest.mark.parametrize("name", [*NAMES, "murabcd/fev-4b", "auto", "jev-latest"])
@@ -29,12 +31,12 @@ def test_an_unknown_name_is_refused_and_reaches_neither_metrics_nor_log(server, 
     with client_of(server) as client, pytest.raises(openai.NotFoundError, match="Use one of: fev-4b") as refusal:
         client.models.retrieve(name)
     assert refusal.value.code == "model_not_found"
-    wait_for(lambda: server.metric(counter) == before + 1)
+    assert server.metric(counter) == before + 1
     assert "SECRET" not in server.http.get("/metrics").text + server.log
 
 
-def test_it_needs_the_key_and_the_right_base_url(start_fake):
-    server = start_fake(env={"FEV_API_KEY": "right"})
+def test_it_needs_the_key_and_the_right_base_url(start_app):
+    server = start_app(env={"FEV_API_KEY": "right"})
     with client_of(server, "wrong") as client:
         for name in ("fev-4b", "unknown", "health"):
             with pytest.raises(openai.AuthenticationError) as refusal:

@@ -16,12 +16,12 @@ PICTURE = {"type": "input_image", "image_url": "data:image/png;base64,SECRET"}
 
 
 def client_of(server, key="none"):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, http_client=server.new_client())
 
 
 @pytest.fixture(scope="module")
-def client(fake):
-    with client_of(fake) as client:
+def client(app):
+    with client_of(app) as client:
         yield client
 
 
@@ -33,7 +33,7 @@ def text(value):
     return {"type": "input_text", "text": value}
 
 
-def test_each_type_gives_system_ones_numbers(fake, client):
+def test_each_type_gives_system_ones_numbers(app, client):
     teams = [{"value": "billing", "description": "money"}, {"value": True}, {"value": False, "description": "neither"}]
     levels = [{"label": "low"}, {"label": "high", "description": "today"}]
     questions = [
@@ -50,7 +50,7 @@ def test_each_type_gives_system_ones_numbers(fake, client):
         },
         "n": {"type": "noul", "instructions": "urgent?"},
     }
-    expected = fake.decide({"state": "my order is late", "questions": equivalent})
+    expected = app.decide({"state": "my order is late", "questions": equivalent})
     score, choice, noul = expected["answers"].values()
     tokens = expected["usage"]["input_tokens"]
 
@@ -138,13 +138,13 @@ def test_each_type_gives_system_ones_numbers(fake, client):
     ],
     ids=["one message", "user texts", "JSON", "text and JSON", "roles", "tools"],
 )
-def test_the_state_that_an_input_stands_for(fake, client, items, state):
-    assert ask(client, items).answers[0].probability == fake.decide(noul_request(state))["answers"]["q"]["noul"]
+def test_the_state_that_an_input_stands_for(app, client, items, state):
+    assert ask(client, items).answers[0].probability == app.decide(noul_request(state))["answers"]["q"]["noul"]
 
 
-def test_instructions_in_parts(fake, client):
+def test_instructions_in_parts(app, client):
     for parts, instructions in (([text("a"), text("b")], "a\n\nb"), ([{"type": "input_json", "data": {}}], {})):
-        expected = fake.decide({"state": "s", "questions": {"q": {"type": "noul", "instructions": instructions}}})
+        expected = app.decide({"state": "s", "questions": {"q": {"type": "noul", "instructions": instructions}}})
         decision = ask(client, "s", [{"type": "predicate", "instructions": parts}])
         assert decision.answers[0].probability == expected["answers"]["q"]["noul"]
 
@@ -200,8 +200,8 @@ def test_refusals(client, arguments, param, words):
     assert "SECRET" not in error.response.text
 
 
-def test_models_aliases_and_the_key(start_fake):
-    server = start_fake("--model-alias", "gpt-6-luna", "--model-alias", "jev-1.13.0", env={"FEV_API_KEY": "secret"})
+def test_models_aliases_and_the_key(start_app):
+    server = start_app("--model-alias", "gpt-6-luna", "--model-alias", "jev-1.13.0", env={"FEV_API_KEY": "secret"})
     client = client_of(server, "secret")
     assert [(model.id, model.object, model.created) for model in client.models.list()] == [
         ("fev-4b", "model", 1792800000)
@@ -220,20 +220,20 @@ def test_models_aliases_and_the_key(start_fake):
         client_of(server, "wrong").models.list()
 
 
-def test_a_system_one_body_on_this_path(fake):
+def test_a_system_one_body_on_this_path(app):
     for body in (noul_request(), noul_request(5), noul_request() | {"model": "gpt"}, {"questions": {}}):
-        here, there = fake.http.post("/v1/decisions", json=body), fake.post(body)
+        here, there = app.http.post("/v1/decisions", json=body), app.post(body)
         assert (here.status_code, here.json()) == (there.status_code, there.json())
 
 
-def test_a_long_list_of_faults_is_not_gone_through(fake):
+def test_a_long_list_of_faults_is_not_gone_through(app):
     for body in ({"input": [0] * 100}, {"input": [{"role": "user", "content": [0] * 100}]}, {"questions": [0] * 100}):
-        response = fake.http.post("/v1/decisions", json={"input": "", "questions": [PREDICATE]} | body)
+        response = app.http.post("/v1/decisions", json={"input": "", "questions": [PREDICATE]} | body)
         assert response.status_code == 400 and ";" not in response.json()["error"]["message"]
 
 
-def test_broken_json_has_both_shapes_of_error(fake):
-    response = fake.http.post("/v1/decisions", content=b"{", headers={"content-type": "application/json"})
+def test_broken_json_has_both_shapes_of_error(app):
+    response = app.http.post("/v1/decisions", content=b"{", headers={"content-type": "application/json"})
     assert response.status_code == 400
     assert response.json()["error"]["message"] == response.json()["detail"]["message"]
 
@@ -248,6 +248,6 @@ _near_misses = st.recursive(
 
 
 @given(_near_misses)
-def test_no_body_causes_a_server_error(fake, value):
+def test_no_body_causes_a_server_error(app, value):
     for body in ({"input": [value], "questions": [PREDICATE]}, {"input": "", "questions": [value]}):
-        assert fake.http.post("/v1/decisions", json=body).status_code in (200, 400)
+        assert app.http.post("/v1/decisions", json=body).status_code in (200, 400)

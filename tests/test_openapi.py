@@ -34,9 +34,22 @@ def test_schemathesis_finds_no_server_error_and_no_untruth(fake, tmp_path):
     assert "Tested: 8" in result.stdout
 
 
-def test_the_example_is_accepted(fake):
-    operation = fake.http.get("/openapi.json").json()["paths"]["/v1/systemone"]["post"]
-    response = fake.decide(operation["requestBody"]["content"]["application/json"]["example"])
+def test_it_lists_the_served_names_and_the_question_limit(start_app):
+    description = start_app("--max-questions", 7, "--model-alias", "mine").http.get("/openapi.json").json()
+    names = ["fev-4b", "murabcd/fev-4b", "mine", "auto", "jev-latest"]
+    for request, limit in (("DecisionRequest", "maxProperties"), ("OpenAIRequest", "maxItems")):
+        fields = description["components"]["schemas"][request]["properties"]
+        assert (fields["questions"][limit], fields["model"]["enum"]) == (7, [*names, None])
+    assert description["paths"]["/v1/models/{name}"]["get"]["parameters"][0]["schema"]["enum"] == names
+
+
+def test_no_page_loads_scripts_from_other_hosts(app):
+    assert [app.http.get(path).status_code for path in ("/docs", "/redoc")] == [404, 404]
+
+
+def test_the_example_is_accepted(app):
+    operation = app.http.get("/openapi.json").json()["paths"]["/v1/systemone"]["post"]
+    response = app.decide(operation["requestBody"]["content"]["application/json"]["example"])
     example = operation["responses"]["200"]["content"]["application/json"]["example"]
     assert [answer.keys() for answer in response["answers"].values()] == [
         answer.keys() for answer in example["answers"].values()

@@ -27,22 +27,22 @@ def taken(name, value):
     return RequestContext.of({"path": "/", "headers": [(name, value)]})
 
 
-def test_a_callers_ids_are_logged_and_the_first_is_echoed(fake):
+def test_a_callers_ids_are_logged_and_the_first_is_echoed(app):
     ids = {"X-Request-Id": "order-17", "traceparent": TRACEPARENT}
     broken_chunks = b"POST /v1/systemone HTTP/1.1\r\nContent-Type: application/json\r\nTransfer-Encoding: chunked\r\n"
     broken_chunks += "".join(f"{name}: {value} \r\n" for name, value in ids.items()).encode() + b"\r\nzz\r\n"
-    cut_off = read_response(fake.connect(broken_chunks))
-    for response in (fake.post(noul_request(), headers=ids), fake.http.get("/nothing", headers=ids), cut_off):
+    cut_off = read_response(app.connect(broken_chunks))
+    for response in (app.post(noul_request(), headers=ids), app.http.get("/nothing", headers=ids), cut_off):
         assert response.headers["x-request-id"] == "order-17"
-        assert line_of(fake, response).endswith(f" request_id=order-17 traceparent={TRACEPARENT}\n")
+        assert line_of(app, response).endswith(f" request_id=order-17 traceparent={TRACEPARENT}\n")
 
 
 @pytest.mark.parametrize("value", ["", "two words", 'a"b', "x" * 201, "<b>"])
-def test_a_malformed_id_gives_way_to_ours(fake, value):
-    response = fake.post(noul_request(), headers={"x-request-id": value, "traceparent": value})
+def test_a_malformed_id_gives_way_to_ours(app, value):
+    response = app.post(noul_request(), headers={"x-request-id": value, "traceparent": value})
     assert response.status_code == 200
     assert response.headers["x-request-id"] == response.headers["x-typesafe-request-id"]
-    assert not re.search("request_id|traceparent", line_of(fake, response))
+    assert not re.search("request_id|traceparent", line_of(app, response))
 
 
 @pytest.mark.parametrize(
@@ -69,21 +69,21 @@ def test_no_id_can_break_a_line_or_a_header(before, after):
     assert taken(b"traceparent", before + TRACEPARENT.encode() + after).traceparent in (None, TRACEPARENT)
 
 
-def test_a_refusals_line_has_its_type(fake):
+def test_a_refusals_line_has_its_type(app):
     refusals = {
-        "max_tokens_exceeded": fake.post(noul_request("~" * 20_000)),
-        "unknown_model": fake.http.post("/v1/decisions", json=noul_request() | {"model": "other"}),
-        "not_found": fake.http.get("/nothing"),
-        "request_too_large": read_response(fake.connect(post_bytes(b"", length=2 << 20))),
-        "bad_request": read_response(fake.connect(b"no HTTP\r\n\r\n")),
+        "max_tokens_exceeded": app.post(noul_request("~" * 20_000)),
+        "unknown_model": app.http.post("/v1/decisions", json=noul_request() | {"model": "other"}),
+        "not_found": app.http.get("/nothing"),
+        "request_too_large": read_response(app.connect(post_bytes(b"", length=2 << 20))),
+        "bad_request": read_response(app.connect(b"no HTTP\r\n\r\n")),
     }
     for kind, response in refusals.items():
-        assert line_of(fake, response).endswith(f" error={kind}\n")
-    assert "error" not in line_of(fake, fake.post(noul_request()))
+        assert line_of(app, response).endswith(f" error={kind}\n")
+    assert "error" not in line_of(app, app.post(noul_request()))
 
 
-def test_server_timing_has_the_stages_of_the_log_line(start_fake):
-    server = start_fake(env={"FAKE_SPEED": "1000"})
+def test_server_timing_has_the_stages_of_the_log_line(start_app):
+    server = start_app(env={"FAKE_SPEED": "1000"})
     response = server.post(noul_request())
     timings = dict(entry.split(";dur=") for entry in response.headers["server-timing"].split(", "))
     assert list(timings) == ["tokenize", "queue", "inference", "total"]

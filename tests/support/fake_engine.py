@@ -13,6 +13,7 @@ from pathlib import Path
 
 from fev4b_vllm.engine.child.host import main
 from fev4b_vllm.engine.interface import EngineInfo
+from fev4b_vllm.errors import InferenceError
 from fev4b_vllm.progress import mark_progress
 from fev4b_vllm.serving.watchdog import HEARTBEAT
 from tests.support.fake_device import LAYERS, FakeDevice
@@ -101,6 +102,34 @@ class FakeEngine:
 
     async def close(self):
         pass
+
+
+class LocalFakeEngine(FakeEngine):
+    """The same in the caller's process, for tests that need no engine process."""
+
+    def __init__(self, model, settings):
+        super().__init__(model, settings)
+        self.device = FakeDevice(self.present_speed, self._mark)
+        self._marks = 0
+        self._closed = False
+
+    def _mark(self):
+        self._marks += 1
+
+    def last_mark(self, replica):
+        return self._marks
+
+    def present_speed(self):
+        return 1e9 if self._closed else super().present_speed()
+
+    async def score(self, prompts, replica=None):
+        scored = await super().score(prompts, replica)
+        if self._closed:
+            raise InferenceError("The engine has stopped.")
+        return scored
+
+    async def close(self):
+        self._closed = True
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from fev4b_vllm.progress import FOLDER_VARIABLE, last_mark
 ROOT = Path(__file__).parents[2]
 REAL = [sys.executable, str(ROOT / "server.py")]
 FAKE_CLI = [sys.executable, "-m", "tests.support.fake_cli"]
+FAKE_MOUNTED = [sys.executable, "-m", "tests.support.fake_mounted"]
 FAKE = [*FAKE_CLI, "serve"]
 PATIENT = ("--queue-timeout", 3600)  # no 429, however slow the machine
 
@@ -44,10 +45,10 @@ def noul_request(state="my order is late"):
     return {"state": state, "questions": {"q": {"type": "noul", "instructions": "urgent?"}}}
 
 
-def post_bytes(body, length=None, headers=""):
+def post_bytes(body, length=None, headers="", prefix=""):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     head = (
-        "POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        f"POST {prefix}/v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
         f"Content-Length: {length or len(body)}\r\n{headers}\r\n"
     )
     return head.encode() + body
@@ -85,7 +86,56 @@ class Control:
         return list(map(int, (self.folder / "started").read_text().split()))
 
 
-class Server:
+class Client:
+    """Calls a server through a subclass's `http` client, or with raw bytes on its `port`."""
+
+    key = None
+    prefix = ""
+
+    @property
+    def authorization(self):
+        return {"authorization": f"Bearer {self.key.strip()}"} if self.key else {}
+
+    def new_client(self):
+        """The `http_client` that an SDK needs to reach `url`. None if its own will do."""
+
+    def post(self, request, **options):
+        return self.http.post("/v1/systemone", json=request, **options)
+
+    def decide(self, request):
+        response = self.post(request)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def decide_at_once(self, requests):
+        with ThreadPoolExecutor(16) as clients:
+            return list(clients.map(self.decide, requests))
+
+    def connect(self, data=b""):
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(data)
+        return connection
+
+    def begin(self, request):
+        """Send a request without waiting for its response."""
+        headers = f"Authorization: Bearer {self.key or 'none'}\r\n"
+        return self.connect(post_bytes(request, headers=headers, prefix=self.prefix))
+
+    def catch_up(self):
+        """Returns once the server has read all that was sent to it, since one event loop serves every connection."""
+        with self.connect(f"GET {self.prefix}/health HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()) as connection:
+            read_response(connection)
+
+    def metric(self, name):
+        found = re.search(rf"^{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        return float(found[1]) if found else 0
+
+    def wait_accepted(self, count):
+        wait_for(lambda: self.metric("fev_queue_requests") + self.metric("fev_running_requests") == count)
+
+
+class Server(Client):
     def __init__(self, command, *flags, env=None, cwd=ROOT, wait="Ready at", start_seconds=900):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", **(env or {})}
@@ -106,8 +156,7 @@ class Server:
             raise
         self.port = int(re.search(r" at http://\S+:(\d+)", self.log)[1])
         self.url = f"http://127.0.0.1:{self.port}"
-        headers = {"authorization": f"Bearer {self.key.strip()}"} if self.key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, headers=self.authorization, timeout=300, trust_env=False)
 
     @property
     def log(self):
@@ -116,34 +165,6 @@ class Server:
     @property
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
-
-    def post(self, request, **options):
-        return self.http.post("/v1/systemone", json=request, **options)
-
-    def decide(self, request):
-        response = self.post(request)
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def decide_at_once(self, requests):
-        with ThreadPoolExecutor(16) as clients:
-            return list(clients.map(self.decide, requests))
-
-    def connect(self, data=b""):
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
-        connection.sendall(data)
-        return connection
-
-    def begin(self, request):
-        """Send a request without waiting for its response."""
-        return self.connect(post_bytes(request, headers=f"Authorization: Bearer {self.key or 'none'}\r\n"))
-
-    def metric(self, name):
-        found = re.search(rf"^{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
-        return float(found[1]) if found else 0
-
-    def wait_accepted(self, count):
-        wait_for(lambda: self.metric("fev_queue_requests") + self.metric("fev_running_requests") == count)
 
     def has_marked_progress(self, replica):
         return last_mark(Path(self.children[0].environ()[FOLDER_VARIABLE]), replica) != 0
