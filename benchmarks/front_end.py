@@ -21,7 +21,7 @@ import uvloop
 from benchmarks.load import MIB, Pool, print_table, sized_request
 from fev4b_vllm.tools.timing import Peak, Run, closed_loop
 from tests.support.package import build_package
-from tests.support.server import FAKE, ROOT, Server, noul_request, post_bytes
+from tests.support.server import FAKE, FAKE_MOUNTED, ROOT, Server, noul_request, post_bytes
 
 QUESTIONS = json.loads((ROOT / "examples/typed-request.json").read_bytes())["questions"]
 
@@ -101,6 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="checkpoint/tokenizer.json of the Fev package")
     parser.add_argument("--beside", type=Path, help="a checkout of another commit, to be measured in turns with this")
+    parser.add_argument("--mounted", action="store_true", help="measure create_app, mounted under a stock uvicorn")
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=0.06, help="of each run")
     arguments = parser.parse_args()
@@ -109,9 +110,10 @@ def main() -> None:
         build_package(Path(scratch), tokenizer=arguments.tokenizer)
         os.sched_setaffinity(0, {first})
         checkouts = [ROOT, arguments.beside] if arguments.beside else [ROOT]
+        commands = [FAKE_MOUNTED if arguments.mounted else FAKE, FAKE]
         sides = [
-            [stack.enter_context(Server(FAKE, "--model-dir", scratch, cwd=checkout)) for _ in range(PROCESSES)]
-            for checkout in checkouts
+            [stack.enter_context(Server(command, "--model-dir", scratch, cwd=checkout)) for _ in range(PROCESSES)]
+            for command, checkout in zip(commands, checkouts, strict=False)
         ]
         for pid in (0, *(child.pid for server in itertools.chain(*sides) for child in server.children)):
             os.sched_setaffinity(pid, {last})
