@@ -1,4 +1,4 @@
-"""Who may call: a bearer key if one is set, and otherwise only callers that name this machine."""
+"""Who may call. With keys set, callers need one. A keyless server on loopback checks the Host header."""
 
 import ipaddress
 import os
@@ -26,7 +26,7 @@ class Access:
     def check(self, method: str, path: str, headers: Headers) -> str | None:
         """Returns the name of the caller's key, or None if it needs no key."""
         if self.hosts is not None:
-            # A web page can point its own domain at 127.0.0.1 (DNS rebinding), but can't hide it from this header.
+            # Stops DNS rebinding: a web page can point its domain at 127.0.0.1, but Host still shows that domain.
             for host in map(_host_name, headers.getlist("host")):
                 if host not in self.hosts and not _is_loopback(host):
                     raise HTTPException(

@@ -1,4 +1,4 @@
-"""A request's bytes: checked, read and decompressed within the size limit."""
+"""Reads and decompresses a request's body, within the size limit."""
 
 from collections.abc import AsyncIterator
 
@@ -10,8 +10,8 @@ from fev4b_vllm.serving.offload import ByteBudget
 
 MAX_BODY_BYTES = 1 << 20
 
-_SMALL_BYTES = 64 << 10  # uvicorn buffers this much for any connection
-_MAX_FRAMES = 64  # each costs a copy of what follows it
+_SMALL_BYTES = 64 << 10  # uvicorn buffers this much anyway, so only larger bodies count against `uploads`
+_MAX_FRAMES = 64  # checking a zstd frame copies all the bytes after it
 
 
 async def read_body(request: Request, uploads: ByteBudget) -> bytes:
@@ -34,7 +34,7 @@ async def read_body(request: Request, uploads: ByteBudget) -> bytes:
 
 
 async def _read_within(limit: int, pieces: AsyncIterator[bytes], body: bytearray) -> bool:
-    """Adds to `body`, and tells whether it ended within the limit."""
+    """Appends to `body`, and returns whether the stream ended within the limit."""
     async for piece in pieces:
         body += piece
         if len(body) > limit:
@@ -46,7 +46,7 @@ def _announced_length(request: Request) -> int | None:
     """None if the body comes in chunks."""
     if length := request.headers.get("content-length"):
         return int(length)
-    if request.scope.get("http_version") in ("2", "3"):  # these frame every body themselves
+    if request.scope.get("http_version") in ("2", "3"):  # these versions need neither header
         return None
     framing = _listed(request.headers, "transfer-encoding")
     if not framing:
@@ -69,8 +69,8 @@ def _listed(headers: Headers, name: str) -> str:
 
 
 def decompress(body: bytes) -> bytes:
-    # Streaming, because the JS SDK's frames state no size. The reader stops at the cap, but takes a cut-off frame
-    # for a whole one; the second pass, safe by then, notices.
+    # The first pass streams up to the limit, because the JS SDK's frames don't state their size. It can't tell a
+    # truncated frame from a whole one, so a second pass checks that, once the size is known to be safe.
     decompressor = zstandard.ZstdDecompressor()
     try:
         plain = decompressor.stream_reader(body, read_across_frames=True).read(MAX_BODY_BYTES + 1)

@@ -1,4 +1,4 @@
-"""What uvicorn leaves open on a connection: deadlines, a cap on headers, upgrade offers, and JSON for its errors."""
+"""Extends uvicorn's HTTP protocol with read deadlines, a header limit, ignored upgrade offers and JSON errors."""
 
 import asyncio
 from http import HTTPStatus
@@ -24,8 +24,8 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._in_body = False
         self._between_requests = False
-        self._header_bytes = 0  # since the last request or piece of a body, so trailers and chunk extensions count too
-        self._answering: RequestResponseCycle | None = None  # `cycle` is a later one if requests are pipelined
+        self._header_bytes = 0  # all that isn't body, so trailers and chunk extensions count too
+        self._answering: RequestResponseCycle | None = None  # with pipelining, `cycle` is already a later request
         self._write_buffer = WriteBuffer(transport)
         self._deadline: asyncio.TimerHandle | None = self.loop.call_later(self.read_timeout, self._too_slow)
         self.descriptors.opened(transport, len(self.connections))
@@ -34,7 +34,7 @@ class Connection(HttpToolsProtocol):
         self._clear_deadline()
         self.descriptors.not_idle(self.transport)
         if self._answering and not self._answering.response_complete:
-            # uvicorn would let the work run on, and an SDK that has timed out is already sending it again.
+            # Cancel the work, which uvicorn doesn't do. An SDK that has timed out is already sending its retry.
             self._answering.disconnected = True
             context = RequestContext.of(self._answering.scope)  # type: ignore[arg-type]
             context.cut_off_with = context.cut_off_with or CALLER_LEFT
@@ -57,7 +57,7 @@ class Connection(HttpToolsProtocol):
             self._deadline = self.loop.call_later(self.read_timeout, self._too_slow)
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """Whether to stay open for writing."""
+        """The client has stopped sending. Returns whether to stay open for a response."""
         if self._in_body:
             self._cut_off(400, "The body was shorter than its Content-Length or its chunks announced.")
         if self.transport.is_closing() or self.cycle is None or self.cycle.response_complete:
@@ -73,10 +73,10 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
-            return  # `_parse` reads this request again
+            return  # `_parse` will read this request again, without its Upgrade header
         self.descriptors.not_idle(self.transport)
         super().on_headers_complete()
-        self.headers = []  # or trailers would join the headers that have been checked
+        self.headers = []  # otherwise uvicorn appends trailers to the headers that were already checked
         self._in_body = True
         self._header_bytes = 0
 
@@ -92,7 +92,8 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = 0
         self._clear_deadline()
         super().on_message_complete()
-        if self.cycle.response_complete:  # answered early, and the rest of the body has stopped uvicorn's idle timer
+        if self.cycle.response_complete:
+            # We answered before the body ended, and its later bytes stopped uvicorn's idle timer. Restart it.
             self._unset_keepalive_if_required()
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
@@ -115,12 +116,12 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                if b"upgrade" not in dict(self.headers):  # the method CONNECT
+                if b"upgrade" not in dict(self.headers):  # httptools also raises this for the method CONNECT
                     break
-                # At an offer to upgrade, the parser skips the body. A new one reads the request without the offer.
+                # httptools skips the body of a request with an Upgrade header. Parse it again without that header.
                 data = self._head_without_offer() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has it
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets it
             except httptools.HttpParserError:
                 break
         self._cut_off(400, "Malformed HTTP.")
@@ -137,7 +138,7 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
 
     def _cut_off(self, status: int, message: str) -> None:
-        if self._in_body:  # the app has this request, and logs it
+        if self._in_body:  # the app already has this request, and will log it
             context = RequestContext.of(self.scope)  # type: ignore[arg-type]
             context.cut_off_with = status
             may_answer = self.cycle is self._answering and not self.cycle.response_started

@@ -1,4 +1,4 @@
-"""What is known about one request and its response, for headers and the log. Of a caller's text, only checked ids."""
+"""One request's ids, timings and outcome, for the response headers, the metrics and the log."""
 
 import asyncio
 import logging
@@ -29,8 +29,8 @@ _TRACEPARENT = re.compile(rb"(?!ff)([0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[
 
 @dataclass
 class RequestContext:
-    path: str = ""  # without the prefix that the app is mounted under, and without a model's name
-    route: str = "other"  # the path if it is one of ours; any other path is a caller's text
+    path: str = ""  # without the mount's prefix or a model's name; never logged, since the caller wrote it
+    route: str = "other"  # the path, if it is one of ours
     speaks_openai: bool = False  # whether errors need `error.message`, the only text that OpenAI's client shows
     task: asyncio.Task[None] | None = None  # for the connection to cancel when the caller leaves
     cut_off_with: int | None = None  # the status, if the connection ended the request
@@ -38,13 +38,13 @@ class RequestContext:
     callers_id: str | None = None
     traceparent: str | None = None
     key_name: str | None = None
-    problem_type: str | None = None  # of an invalid request, which says more than its status
+    problem_type: str | None = None  # why the request was invalid, such as max_tokens_exceeded
     trace: Trace = field(default_factory=Trace)
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod
     def of(cls, scope: Scope) -> "RequestContext":
-        """The same one for the app and for the connection, which may refuse a body before the app has begun."""
+        """Created on first use, because the connection may refuse a body before the app has seen the request."""
         context: RequestContext | None = scope.get("fev4b.context")
         if context is None:
             path = scope["path"].removeprefix(scope.get("root_path", ""))
@@ -55,7 +55,7 @@ class RequestContext:
         return context
 
     def _take_ids(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        """A malformed id is passed over: it can't change an answer, and often comes from a proxy."""
+        """Ignores a malformed id, which often comes from a proxy and can't change an answer."""
         for name, padded in headers:
             value = padded.strip()
             if name == b"x-request-id" and _CALLERS_ID.fullmatch(value):
@@ -70,7 +70,7 @@ class RequestContext:
 
     @property
     def stage_seconds(self) -> dict[str, float]:
-        """Of the stages that it finished."""
+        """The duration of each stage that the request finished."""
         return {stage: spent for stage in STAGES if (spent := getattr(self.trace, stage)) is not None}
 
     def response_headers(self) -> list[tuple[bytes, bytes]]:

@@ -1,4 +1,4 @@
-"""Each connection takes a file descriptor. Out of them, the event loop resets new ones without a word."""
+"""Keeps file descriptors free. Without any, the event loop silently resets new connections."""
 
 import asyncio
 import contextlib
@@ -27,14 +27,14 @@ def _limit() -> int:
 
 
 class Descriptors:
-    """Near the limit, it says so, and makes room for each new connection by closing the one idle for longest."""
+    """Near the limit, logs an error and closes the longest-idle connection for each new one."""
 
     def __init__(self) -> None:
         self._idle: OrderedDict[asyncio.Transport, None] = OrderedDict()
         self._warned_at = -math.inf
 
     def opened(self, transport: asyncio.Transport, connections: int) -> None:
-        limit = _limit()  # each time, since prlimit can change it
+        limit = _limit()  # read each time, because prlimit can change it
         if connections > max(limit - _RESERVE, limit // 2):
             self._warn(limit)
             if self._idle:

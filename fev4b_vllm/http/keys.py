@@ -1,4 +1,4 @@
-"""The keys that open the server, each under a name: FEV_API_KEY, and those of a file that may change."""
+"""The server's API keys and their names, from FEV_API_KEY and from a file that is reloaded when it changes."""
 
 import asyncio
 import hashlib
@@ -13,7 +13,7 @@ from fev4b_vllm.file_version import file_version
 logger = logging.getLogger(__name__)
 
 NAME_OF_THE_VARIABLES_KEY = "default"
-# A failed command may leave "Not Found" in the file, and swapped columns would put a key into the log.
+# Rejects a stray line such as "Not Found", and swapped columns, which would log a key as a name.
 MIN_KEY_LENGTH = 16
 
 _LINE = re.compile(r"([A-Za-z0-9_.@-]{1,64})[ \t]+([!-~]+)(?:[ \t]+#.*)?")
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.25
 @dataclass
 class KeyFile:
     names: dict[bytes, str] = field(default_factory=dict)  # by the key's digest
-    faults: list[str] = field(default_factory=list)  # they never quote a line, which may hold a key
+    faults: list[str] = field(default_factory=list)  # these never quote a line, because it may hold a key
 
     @classmethod
     def read(cls, path: Path) -> "KeyFile":
@@ -53,7 +53,7 @@ class Keys:
     def __init__(self, key: str | None, path: Path | None) -> None:
         if key is not None and not re.fullmatch(r"\s*[!-~]+\s*", key):
             raise StartupError("FEV_API_KEY must be printable ASCII without spaces, and not empty. Or unset it.")
-        self.required = key is not None or path is not None  # for good, whatever becomes of the file
+        self.required = key is not None or path is not None  # stays true if the file is emptied or deleted
         self.file_is_broken = False
         self._fixed = {} if key is None else {_digest(key): NAME_OF_THE_VARIABLES_KEY}
         self._path = path
@@ -66,7 +66,7 @@ class Keys:
             self._from_file = file.names
 
     def name_of(self, key: str) -> str | None:
-        digest = _digest(key)  # so that the lookup's time gives away nothing about a key
+        digest = _digest(key)  # so that the lookup's timing reveals nothing about a key
         return self._from_file.get(digest) or self._fixed.get(digest)
 
     async def follow_file(self) -> None:
@@ -76,13 +76,13 @@ class Keys:
             last_seen = await asyncio.to_thread(self.poll, self._path, last_seen)
 
     def poll(self, path: Path, last_seen: object) -> object:
-        """Reads a change once it has rested since the last poll: half a key must not count as one."""
+        """Reloads a changed file only after two polls see the same version, so as not to read a half-written key."""
         version = _version(path)
         if version != last_seen or version == self._version_read:
             return version
         try:
             file = KeyFile.read(path)
-        except OSError as error:  # it may pass, so each poll tries again
+        except OSError as error:  # it may be temporary, so the next poll tries again
             if self._from_file or not self.file_is_broken:
                 self._adopt(KeyFile(faults=[f"it can't be read ({error.strerror})"]))
             self._version_read = None
@@ -98,7 +98,7 @@ class Keys:
             self._from_file = file.names
             logger.info("Read %s again. Its keys: %d", self._path, len(file.names))
             return
-        # A typing error neither locks everyone out, nor keeps a key that was removed along with it.
+        # Keep the old keys that are still listed: a typo must not lock everyone out, or keep a revoked key alive.
         self._from_file = {digest: name for digest, name in self._from_file.items() if digest in file.names}
         message = "--api-key-file %s: %s. Until that is mended, only earlier keys that it still lists work: %d"
         logger.error(message, self._path, file.faults[0], len(self._from_file))

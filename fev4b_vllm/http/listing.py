@@ -23,7 +23,7 @@ class ModelCard(TypedDict):
     aliases: list[str]
     temperature: float | None
     prompt: str | None
-    numerics: str | None  # this and `identity` are null while the engine starts
+    numerics: str | None  # this and `identity` are null until the engine has started
     identity: str | None
 
 

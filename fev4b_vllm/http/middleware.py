@@ -56,7 +56,7 @@ class LoggingMiddleware:
         try:
             await self.app(scope, receive, send_with_id)
         except asyncio.CancelledError:
-            if context.cut_off_with is None:  # our connection didn't cancel it
+            if context.cut_off_with is None:  # something other than our connection cancelled the request
                 raise
             status = context.cut_off_with
         finally:
@@ -90,7 +90,7 @@ class CorsMiddleware(CORSMiddleware):
 class AuthMiddleware:
     """Checks the caller, and turns every error into JSON.
 
-    FastAPI's handler for `Exception` can't do that: it raises the error again, and uvicorn would log its message.
+    A FastAPI handler for `Exception` would re-raise the error. uvicorn would log its text, which may quote the caller.
     """
 
     app: ASGIApp

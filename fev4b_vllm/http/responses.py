@@ -16,7 +16,7 @@ from fev4b_vllm.logs import log_failure
 
 logger = logging.getLogger(__name__)
 
-CALLER_LEFT = 499  # nginx's convention; logged, and never sent
+CALLER_LEFT = 499  # nginx's status for a caller that disconnected; it appears only in logs and metrics
 
 ERRORS = {
     400: ("bad_request", "Malformed HTTP, broken zstd, or a body that is cut short"),

@@ -1,4 +1,4 @@
-"""The server's life: bind, load, serve, and then drain on a signal or exit when the engine dies."""
+"""Runs the server: binds, loads the model and serves. It drains on a signal, and exits if the engine dies."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,8 @@ _KEEP_ALIVE_SECONDS = 75  # above the Python SDK's 30 and common proxies' 60, so
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
-        return contextlib.nullcontext()  # uvicorn would stop listening before the drain, and die of the signal after
+        # We handle signals. uvicorn would stop listening before the drain, and then raise the signal again.
+        return contextlib.nullcontext()
 
 
 def serve(settings: HttpSettings, limits: QueueSettings, load: Callable[[], Decider]) -> None:
@@ -62,8 +63,8 @@ async def _run(settings: HttpSettings, state: AppState, listener: socket.socket,
     access = access_for(settings, host)
     server = _http_server(build_app(state, access, settings.allowed_origin), settings)
     with _explained(settings):
-        listener.listen()  # only this reserves the port
-    _on_signals(lambda: os._exit(0))  # nothing to drain yet, and a download can't be stopped
+        listener.listen()  # with SO_REUSEADDR, a taken port may show only now
+    _on_signals(lambda: os._exit(0))  # there is nothing to drain yet, and a download can't be cancelled
     listening = asyncio.create_task(server.serve([listener]))
     following = asyncio.create_task(access.keys.follow_file())
     logger.info("Listening at %s%s", url, " (open it in a browser for the playground)" if access.pages else "")
@@ -118,7 +119,7 @@ async def _serve_model(decider: Decider, url: str, drain_timeout: float) -> None
 
 async def _drain(decider: Decider, timeout: float) -> None:
     draining = asyncio.create_task(decider.drain())
-    # Not SIGTERM: a launcher such as uv passes on one that the whole process group has got already.
+    # Only SIGINT cuts the drain short. SIGTERM can arrive twice: sent to the process group, and forwarded by uv.
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, draining.cancel)
     logger.info("Draining for up to %g s. Ctrl-C stops at once", timeout)
     await asyncio.wait([draining], timeout=timeout)
@@ -128,7 +129,7 @@ async def _drain(decider: Decider, timeout: float) -> None:
 async def _work(decider: Decider, url: str) -> None:
     logger.info("Loading %s", decider.model.name)
     info = await decider.start()
-    gc.freeze()  # or each full collection walks every module, in the middle of some request
+    gc.freeze()  # otherwise each full collection pauses a request to walk every loaded module
     default, *overlays = (entry.identity for entry in decider.registry.entries)
     for overlay in overlays:
         logger.info("Also serving %s", overlay.model)

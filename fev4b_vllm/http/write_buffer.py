@@ -1,4 +1,4 @@
-"""What uvicorn writes a connection's responses to."""
+"""A buffer between uvicorn and the socket."""
 
 import asyncio
 import socket
@@ -34,9 +34,9 @@ class WriteBuffer(asyncio.Transport):
         self._transport.close()
 
     def abort_if_caller_left(self) -> None:
-        """A caller that has left looks like one that has only stopped sending, until it answers a byte with a reset.
+        """Tells a closed connection from a half-closed one, whose caller still wants its response.
 
-        So the `H` that any response begins with is sent ahead.
+        Only a closed one answers a byte with a reset. So we send the `H` of "HTTP/1.1" early, and watch for that.
         """
         if not self._sent_ahead:
             self._transport.write(b"H")
@@ -44,7 +44,7 @@ class WriteBuffer(asyncio.Transport):
             self._watch_for_reset()
 
     def _watch_for_reset(self) -> None:
-        # By polling: after the end of input, the event loop no longer watches the socket.
+        # This polls, because the event loop stops watching a socket at the end of its input.
         if not self._sent_ahead or self._transport.is_closing():
             return
         if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fastapi import Request, Response
 
-# Not `mimetypes`, which follows the machine's settings, while a browser refuses a module of another type.
+# `mimetypes` depends on the machine's settings, and browsers refuse a JavaScript module with the wrong type.
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
