@@ -22,6 +22,7 @@ from fev4b_vllm import Fev4B, create_app
 from fev4b_vllm.serving import decider
 from tests.support.fake_engine import LocalFakeEngine
 from tests.support.server import ROOT, Client, noul_request, read_response, wait_for
+from tests.test_connections import RECORDED
 from tests.test_load import assert_full
 
 JSON = {"content-type": "application/json"}
@@ -41,22 +42,22 @@ def quick_work(engine):
 
 
 class StockServer(Client):
-    def __init__(self, app, prefix, listener):
+    def __init__(self, app, prefix, listener, options):
         self.prefix, self.port = prefix, listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}{prefix}"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=2))
+        self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=2, **options))
 
 
 @pytest.fixture
-def serve(caplog, monkeypatch, engine):
-    monkeypatch.setattr(logging.getLogger("fev4b_vllm"), "propagate", True)
+def serve(caplog, engine):
+    logging.getLogger("fev4b_vllm").propagate = True
     caplog.set_level(logging.INFO, "fev4b_vllm")
     with contextlib.ExitStack() as stack:
 
-        def start(app, prefix="/fev"):
+        def start(app, prefix="/fev", **options):
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            server = StockServer(app, prefix, listener)
+            server = StockServer(app, prefix, listener, options)
             thread = threading.Thread(target=server.uvicorn.run, args=[[listener]])
             thread.start()
             stack.callback(thread.join)
@@ -216,16 +217,15 @@ def test_a_bad_limit_is_refused_by_name(fev):
         create_app(fev, queue_timeout=0)
 
 
-def test_the_example(package, fake_engine, monkeypatch, app):
-    def call_instead_of_listening(own, **_):
-        http = TestClient(own, base_url="http://localhost")
-        answers.append(http.post("/fev/v1/systemone", json=request).json())
-        answers.append(http.get("/urgency", params={"ticket": request["state"]}).json())
-        answers.append(http.get("/fev/v1/models", headers={"host": "other.example"}).status_code)
-
-    answers, request = [], {"state": "late", "questions": {"q": {"type": "noul", "instructions": "Is it urgent?"}}}
-    monkeypatch.setattr(uvicorn, "run", call_instead_of_listening)
+def test_the_example(package, fake_engine, monkeypatch, app, serve):
+    options = {}
+    monkeypatch.setattr(uvicorn, "run", lambda own, port, **given: options.update(given))
     monkeypatch.setattr(sys, "argv", ["mounted.py", str(package)])
-    runpy.run_path(ROOT / "examples/mounted.py")
-    expected = app.decide(request)
-    assert answers == [expected, expected["answers"]["q"]["noul"], 400]
+    server = serve(runpy.run_path(ROOT / "examples/mounted.py")["app"], **options)
+
+    with server.connect(b"".join(RECORDED["java"]).replace(b" /v1", b" /fev/v1")) as java:
+        assert read_response(java).json() == app.decide(noul_request())
+    expected = app.decide({"state": "late", "questions": {"q": {"type": "noul", "instructions": "Is it urgent?"}}})
+    urgency = server.http.get(f"http://127.0.0.1:{server.port}/urgency", params={"ticket": "late"})
+    assert urgency.json() == expected["answers"]["q"]["noul"]
+    assert server.http.get("/v1/models", headers={"host": "other.example"}).status_code == 400
