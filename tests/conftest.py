@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -30,6 +31,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("shared"))
         elif item.path.parent.name not in ("real", "card", "backbone"):
             item.add_marker(pytest.mark.xdist_group("fake"))
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """`cli.main` points our logger at the test's captured stderr, which is closed afterwards."""
+    ours = logging.getLogger("fev4b_vllm")
+    handlers, propagate = list(ours.handlers), ours.propagate
+    yield
+    ours.handlers, ours.propagate = handlers, propagate
 
 
 @pytest.fixture(scope="session")
