@@ -1,28 +1,27 @@
-"""A request's bytes: checked, read and decompressed within the size limit."""
+"""Reads and decompresses a request's body, within the size limit."""
 
 from collections.abc import AsyncIterator
 
 import zstandard
-from starlette.datastructures import Headers
-from starlette.requests import Request
+from fastapi import HTTPException, Request
+from fastapi.datastructures import Headers
 
-from fev4b_vllm.http.responses import HttpError
 from fev4b_vllm.serving.offload import ByteBudget
 
 MAX_BODY_BYTES = 1 << 20
 
-_SMALL_BYTES = 64 << 10  # uvicorn buffers this much for any connection
-_MAX_FRAMES = 64  # each costs a copy of what follows it
+_SMALL_BYTES = 64 << 10  # uvicorn buffers this much anyway, so only larger bodies count against `uploads`
+_MAX_FRAMES = 64  # checking a zstd frame copies all the bytes after it
 
 
 async def read_body(request: Request, uploads: ByteBudget) -> bytes:
-    length = _announced_length(request.headers)
+    length = _announced_length(request)
     _require_json(request.headers)
     encoding = _listed(request.headers, "content-encoding")
     if encoding not in ("", "identity", "zstd"):
-        raise HttpError(415, "Content-Encoding must be zstd, or absent.")
+        raise HTTPException(415, "Content-Encoding must be zstd, or absent.")
     if length is not None and length > MAX_BODY_BYTES:
-        raise HttpError(413, f"The body has {length} bytes, and the limit is {MAX_BODY_BYTES}.")
+        raise HTTPException(413, f"The body has {length} bytes, and the limit is {MAX_BODY_BYTES}.")
 
     body = bytearray()
     pieces = request.stream()
@@ -30,12 +29,12 @@ async def read_body(request: Request, uploads: ByteBudget) -> bytes:
     if not small:
         with uploads.hold(length or MAX_BODY_BYTES):
             if not await _read_within(MAX_BODY_BYTES, pieces, body):
-                raise HttpError(413, f"The body has more than the limit of {MAX_BODY_BYTES} bytes.")
+                raise HTTPException(413, f"The body has more than the limit of {MAX_BODY_BYTES} bytes.")
     return decompress(bytes(body)) if encoding == "zstd" else bytes(body)
 
 
 async def _read_within(limit: int, pieces: AsyncIterator[bytes], body: bytearray) -> bool:
-    """Adds to `body`, and tells whether it ended within the limit."""
+    """Appends to `body`, and returns whether the stream ended within the limit."""
     async for piece in pieces:
         body += piece
         if len(body) > limit:
@@ -43,24 +42,26 @@ async def _read_within(limit: int, pieces: AsyncIterator[bytes], body: bytearray
     return len(body) <= limit
 
 
-def _announced_length(headers: Headers) -> int | None:
-    """None for chunks. The parser has refused a request with both."""
-    if length := headers.get("content-length"):
+def _announced_length(request: Request) -> int | None:
+    """None if the body comes in chunks."""
+    if length := request.headers.get("content-length"):
         return int(length)
-    framing = _listed(headers, "transfer-encoding")
+    if request.scope.get("http_version") in ("2", "3"):  # these versions need neither header
+        return None
+    framing = _listed(request.headers, "transfer-encoding")
     if not framing:
-        raise HttpError(411, "Send the body with a Content-Length, or in chunks.")
+        raise HTTPException(411, "Send the body with a Content-Length, or in chunks.")
     if framing != "chunked":
-        raise HttpError(415, "Transfer-Encoding must be chunked, or absent.")
+        raise HTTPException(415, "Transfer-Encoding must be chunked, or absent.")
     return None
 
 
 def _require_json(headers: Headers) -> None:
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type.startswith(("multipart/", "image/")):
-        raise HttpError(415, "Content-Type must be application/json. This model takes no images or other assets.")
+        raise HTTPException(415, "Content-Type must be application/json. This model takes no images or other assets.")
     if media_type != "application/json":
-        raise HttpError(415, "Send the header `Content-Type: application/json`.")
+        raise HTTPException(415, "Send the header `Content-Type: application/json`.")
 
 
 def _listed(headers: Headers, name: str) -> str:
@@ -68,20 +69,20 @@ def _listed(headers: Headers, name: str) -> str:
 
 
 def decompress(body: bytes) -> bytes:
-    # Streaming, because the JS SDK's frames state no size. The reader stops at the cap, but takes a cut-off frame
-    # for a whole one; the second pass, safe by then, notices.
+    # The first pass streams up to the limit, because the JS SDK's frames don't state their size. It can't tell a
+    # truncated frame from a whole one, so a second pass checks that, once the size is known to be safe.
     decompressor = zstandard.ZstdDecompressor()
     try:
         plain = decompressor.stream_reader(body, read_across_frames=True).read(MAX_BODY_BYTES + 1)
         if len(plain) > MAX_BODY_BYTES:
-            raise HttpError(413, f"The body decompresses to more than the limit of {MAX_BODY_BYTES} bytes.")
+            raise HTTPException(413, f"The body decompresses to more than the limit of {MAX_BODY_BYTES} bytes.")
         for _ in range(_MAX_FRAMES):
             frame = decompressor.decompressobj()
             frame.decompress(body)
             if not frame.eof:
-                raise HttpError(400, "The zstd data is cut off.")
+                raise HTTPException(400, "The zstd data is cut off.")
             if not (body := frame.unused_data):
                 return plain
     except zstandard.ZstdError as error:
-        raise HttpError(400, f"The body is not valid zstd ({error}).") from None
-    raise HttpError(400, f"The body has more than {_MAX_FRAMES} zstd frames.")
+        raise HTTPException(400, f"The body is not valid zstd ({error}).") from None
+    raise HTTPException(400, f"The body has more than {_MAX_FRAMES} zstd frames.")

@@ -1,16 +1,17 @@
-"""What uvicorn leaves open on a connection: deadlines, a cap on headers, upgrade offers, and JSON for its errors."""
+"""Extends uvicorn's HTTP protocol with read deadlines, a header limit, ignored upgrade offers and JSON errors."""
 
 import asyncio
 from http import HTTPStatus
 from typing import Any
 
 import httptools
+from fastapi import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from fev4b_vllm.http.context import RequestContext
 from fev4b_vllm.http.descriptors import Descriptors
-from fev4b_vllm.http.exchange import Exchange
-from fev4b_vllm.http.outbox import Outbox
-from fev4b_vllm.http.responses import CALLER_LEFT, HttpError, error_response
+from fev4b_vllm.http.responses import CALLER_LEFT, error_response
+from fev4b_vllm.http.write_buffer import WriteBuffer
 
 MAX_HEADER_BYTES = 64 << 10
 
@@ -23,9 +24,9 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._in_body = False
         self._between_requests = False
-        self._header_bytes = 0  # since the last request or piece of a body, so trailers and chunk extensions count too
-        self._answering: RequestResponseCycle | None = None  # `cycle` is a later one if requests are pipelined
-        self._outbox = Outbox(transport)
+        self._header_bytes = 0  # all that isn't body, so trailers and chunk extensions count too
+        self._answering: RequestResponseCycle | None = None  # with pipelining, `cycle` is already a later request
+        self._write_buffer = WriteBuffer(transport)
         self._deadline: asyncio.TimerHandle | None = self.loop.call_later(self.read_timeout, self._too_slow)
         self.descriptors.opened(transport, len(self.connections))
 
@@ -33,12 +34,12 @@ class Connection(HttpToolsProtocol):
         self._clear_deadline()
         self.descriptors.not_idle(self.transport)
         if self._answering and not self._answering.response_complete:
-            # uvicorn would let the work run on, and an SDK that has timed out is already sending it again.
+            # Cancel the work, which uvicorn doesn't do. An SDK that has timed out is already sending its retry.
             self._answering.disconnected = True
-            scope: Any = self._answering.scope
-            scope.setdefault("cut_off_with", CALLER_LEFT)
-            if handler := scope.get("handler"):
-                handler.cancel()
+            context = RequestContext.of(self._answering.scope)  # type: ignore[arg-type]
+            context.cut_off_with = context.cut_off_with or CALLER_LEFT
+            if context.task:
+                context.task.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -56,14 +57,14 @@ class Connection(HttpToolsProtocol):
             self._deadline = self.loop.call_later(self.read_timeout, self._too_slow)
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """Whether to stay open for writing."""
+        """The client has stopped sending. Returns whether to stay open for a response."""
         if self._in_body:
             self._cut_off(400, "The body was shorter than its Content-Length or its chunks announced.")
         if self.transport.is_closing() or self.cycle is None or self.cycle.response_complete:
             return False
         self._clear_deadline()
         self.cycle.keep_alive = False
-        self._outbox.abort_if_caller_left()
+        self._write_buffer.abort_if_caller_left()
         return True
 
     def on_message_begin(self) -> None:
@@ -72,10 +73,10 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
-            return  # `_parse` reads this request again
+            return  # `_parse` will read this request again, without its Upgrade header
         self.descriptors.not_idle(self.transport)
         super().on_headers_complete()
-        self.headers = []  # or trailers would join the headers that have been checked
+        self.headers = []  # otherwise uvicorn appends trailers to the headers that were already checked
         self._in_body = True
         self._header_bytes = 0
 
@@ -91,21 +92,22 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = 0
         self._clear_deadline()
         super().on_message_complete()
-        if self.cycle.response_complete:  # answered early, and the rest of the body has stopped uvicorn's idle timer
+        if self.cycle.response_complete:
+            # We answered before the body ended, and its later bytes stopped uvicorn's idle timer. Restart it.
             self._unset_keepalive_if_required()
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
     def on_response_complete(self) -> None:
-        self._outbox.flush()
+        self._write_buffer.flush()
         if not self.pipeline and not self.transport.is_closing():
             self.descriptors.idle(self.transport)
         super().on_response_complete()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
-        cycle.transport = self._outbox
+        cycle.transport = self._write_buffer
         super()._start_asgi_task(cycle, app)
 
     def _parse(self, data: bytes) -> None:
@@ -114,12 +116,12 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                if b"upgrade" not in dict(self.headers):  # the method CONNECT
+                if b"upgrade" not in dict(self.headers):  # httptools also raises this for the method CONNECT
                     break
-                # At an offer to upgrade, the parser skips the body. A new one reads the request without the offer.
+                # httptools skips the body of a request with an Upgrade header. Parse it again without that header.
                 data = self._head_without_offer() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has it
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets it
             except httptools.HttpParserError:
                 break
         self._cut_off(400, "Malformed HTTP.")
@@ -136,19 +138,17 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
 
     def _cut_off(self, status: int, message: str) -> None:
-        scope: Any = {}
-        if self._in_body:  # the app has this request, and logs it
-            scope = self.scope
-            scope["cut_off_with"] = status
-            exchange = Exchange.of(scope)
+        if self._in_body:  # the app already has this request, and will log it
+            context = RequestContext.of(self.scope)  # type: ignore[arg-type]
+            context.cut_off_with = status
             may_answer = self.cycle is self._answering and not self.cycle.response_started
         else:
             may_answer = self.cycle is None or self.cycle.response_complete
-            exchange = Exchange()
-            exchange.log(status)
+            context = RequestContext()
+            context.log(status)
         if may_answer and not self.transport.is_closing():
-            response = error_response(HttpError(status, message, {"connection": "close"}), scope)
-            headers = [*response.raw_headers, *exchange.response_headers()]
+            response = error_response(HTTPException(status, message, {"connection": "close"}), context.speaks_openai)
+            headers = [*response.raw_headers, *context.response_headers()]
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), *map(b": ".join, headers)]
             self.transport.write(b"\r\n".join([*lines, b"", response.body]))
         for cycle in filter(None, [self.cycle, self._answering]):

@@ -1,4 +1,4 @@
-"""The server's life: bind, load, serve, and then drain on a signal or exit when the engine dies."""
+"""Runs the server: binds, loads the model and serves. It drains on a signal, and exits if the engine dies."""
 
 import asyncio
 import contextlib
@@ -14,15 +14,13 @@ import uvloop
 from starlette.types import ASGIApp
 
 from fev4b_vllm.errors import CallersDropped, InferenceError, StartupError
-from fev4b_vllm.http.access import Access
-from fev4b_vllm.http.app import create_app
+from fev4b_vllm.http.access import access_for
+from fev4b_vllm.http.app import build_app
 from fev4b_vllm.http.connection import Connection
 from fev4b_vllm.http.descriptors import Descriptors, raise_soft_limit
-from fev4b_vllm.http.keys import Keys
-from fev4b_vllm.http.playground import Playground
-from fev4b_vllm.http.served import Served
+from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.decider import Decider
-from fev4b_vllm.settings import HttpSettings
+from fev4b_vllm.settings import HttpSettings, QueueSettings
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +29,14 @@ _KEEP_ALIVE_SECONDS = 75  # above the Python SDK's 30 and common proxies' 60, so
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
-        return contextlib.nullcontext()  # uvicorn would stop listening before the drain, and die of the signal after
+        # We handle signals. uvicorn would stop listening before the drain, and then raise the signal again.
+        return contextlib.nullcontext()
 
 
-def serve(settings: HttpSettings, load: Callable[[], Decider]) -> None:
+def serve(settings: HttpSettings, limits: QueueSettings, load: Callable[[], Decider]) -> None:
     raise_soft_limit()
     with _bind(settings) as listener:
-        uvloop.run(_run(settings, listener, load))
+        uvloop.run(_run(settings, AppState(limits), listener, load))
 
 
 def _bind(settings: HttpSettings) -> socket.socket:
@@ -58,22 +57,20 @@ def _explained(settings: HttpSettings) -> Iterator[None]:
         ) from None
 
 
-async def _run(settings: HttpSettings, listener: socket.socket, load: Callable[[], Decider]) -> None:
+async def _run(settings: HttpSettings, state: AppState, listener: socket.socket, load: Callable[[], Decider]) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    served = Served()
-    keys = Keys(os.environ.get("FEV_API_KEY"), settings.api_key_file)
-    playground = None if settings.no_playground else Playground()
-    access = Access(keys, host, settings, playground.paths if playground else ())
-    server = _http_server(create_app(served, access, settings.allowed_origin, playground), settings)
+    access = access_for(settings, host)
+    server = _http_server(build_app(state, access, settings.allowed_origin), settings)
     with _explained(settings):
-        listener.listen()  # only this reserves the port
-    _on_signals(lambda: os._exit(0))  # nothing to drain yet, and a download can't be stopped
+        listener.listen()  # with SO_REUSEADDR, a taken port may show only now
+    _on_signals(lambda: os._exit(0))  # there is nothing to drain yet, and a download can't be cancelled
     listening = asyncio.create_task(server.serve([listener]))
-    following = asyncio.create_task(keys.follow_file())
-    logger.info("Listening at %s%s", url, " (open it in a browser for the playground)" if playground else "")
+    following = asyncio.create_task(access.keys.follow_file())
+    logger.info("Listening at %s%s", url, " (open it in a browser for the playground)" if access.pages else "")
     try:
-        await _serve_model(await served.load(load), url, settings.drain_timeout)
+        state.loaded = await asyncio.to_thread(load)
+        await _serve_model(state.loaded, url, settings.drain_timeout)
     finally:
         following.cancel()
         server.should_exit = True
@@ -122,7 +119,7 @@ async def _serve_model(decider: Decider, url: str, drain_timeout: float) -> None
 
 async def _drain(decider: Decider, timeout: float) -> None:
     draining = asyncio.create_task(decider.drain())
-    # Not SIGTERM: a launcher such as uv passes on one that the whole process group has got already.
+    # Only SIGINT cuts the drain short. SIGTERM can arrive twice: sent to the process group, and forwarded by uv.
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, draining.cancel)
     logger.info("Draining for up to %g s. Ctrl-C stops at once", timeout)
     await asyncio.wait([draining], timeout=timeout)
@@ -132,7 +129,7 @@ async def _drain(decider: Decider, timeout: float) -> None:
 async def _work(decider: Decider, url: str) -> None:
     logger.info("Loading %s", decider.model.name)
     info = await decider.start()
-    gc.freeze()  # or each full collection walks every module, in the middle of some request
+    gc.freeze()  # otherwise each full collection pauses a request to walk every loaded module
     default, *overlays = (entry.identity for entry in decider.registry.entries)
     for overlay in overlays:
         logger.info("Also serving %s", overlay.model)
