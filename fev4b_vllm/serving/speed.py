@@ -3,12 +3,12 @@
 import asyncio
 import math
 
-# A step's answers arrive together. A sample stays open this long after its first, so that it counts whole steps.
+# A step's answers arrive together, so a sample collects answers for this long, in order to count whole steps.
 _SAMPLE_SECONDS = 0.5
 
 
 class Speed:
-    """Tokens over the time for which the engine had work. Of the last two samples, the faster counts."""
+    """Tokens finished, divided by the time for which the engine was busy. The faster of two samples counts."""
 
     def __init__(self, at_warm_up: float) -> None:
         self._loop = asyncio.get_running_loop()

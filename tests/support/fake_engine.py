@@ -116,7 +116,7 @@ class LocalFakeEngine(FakeEngine):
     def _mark(self):
         self._marks += 1
 
-    def last_mark(self, replica):
+    def last_tick(self, replica):
         return self._marks
 
     def present_speed(self):
