@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.model.locate import load_model
+from fev4b_vllm.model.spec import ChatModel
 from fev4b_vllm.prompt import length
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.prompt.text import Vocabulary
@@ -57,7 +58,8 @@ def model(request, package):
         return model
     folder = request.getfixturevalue("shared") / "fev-4b/checkpoint"
     if request.param == "real chat":
-        return replace(model, weights_dir=folder, readout=None, chat_template=CHAT_TEMPLATE)
+        unused = dict.fromkeys(["version", "release_date", "architecture", "bos_token", "eos_token"], "")
+        return ChatModel("chat", weights_dir=folder, chat_template=CHAT_TEMPLATE, **unused)
     return replace(model, weights_dir=folder)
 
 
