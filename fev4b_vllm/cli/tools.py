@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from fev4b_vllm.cli.flags import given, read_flags
-from fev4b_vllm.errors import InputError
+from fev4b_vllm.errors import InputError, Setting
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.tools import compare
 from fev4b_vllm.tools.batch.run import batch
@@ -30,7 +30,7 @@ from fev4b_vllm.tools.settings import (
     TargetSettings,
 )
 from fev4b_vllm.tools.source import Source, model_of
-from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTarget, OpenTargets, together
+from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTargets
 
 _KEY = "FEV_API_KEY"
 _AGAINST_KEY = "FEV_AGAINST_API_KEY"  # the first server's key must not go to a second operator
@@ -48,7 +48,7 @@ def run_check(arguments: argparse.Namespace) -> int:
             # Every model of a server takes the same time, so the default answers all.
             requests = [source.checked_request(row).model_copy(update={"model": None}) for row in rows]
     elif flags := given(InputSettings, arguments):
-        raise InputError(f"--{min(flags).replace('_', '-')} describes a file of requests. Name one after `check`.")
+        raise InputError(Setting(min(flags)), " describes a file of requests. Name one after `check`.")
     found = asyncio.run(run.check(model, engine, settings, requests))
     print(json.dumps(found, indent=2) if settings.as_json else render.render(found))
     return 1 if found["verdict"] == "fail" else 0
@@ -56,13 +56,13 @@ def run_check(arguments: argparse.Namespace) -> int:
 
 def run_compare(arguments: argparse.Namespace) -> int:
     settings, server = read_flags(CompareSettings, arguments), read_flags(TargetSettings, arguments)
-    ours, theirs = _target(arguments), None
+    ours, theirs = _targets(arguments), None
     if settings.against is not None:
-        theirs = partial(remote, settings.against, settings.against_model, _AGAINST_KEY)
+        theirs = partial(remote, settings.against, [settings.against_model], _AGAINST_KEY)
     elif settings.against_model is not None:
         if server.url is None:
             raise InputError("--against-model names a model on a server. Give --against or --url.")
-        theirs = partial(remote, server.url, settings.against_model, _KEY)
+        theirs = partial(remote, server.url, [settings.against_model], _KEY)
     with _source(arguments, most_questions_files=1) as source:
         found = asyncio.run(compare.compare(source, ours, theirs, settings, server.concurrency))
     print(json.dumps(found, indent=2) if settings.as_json else compare.render(found))
@@ -95,9 +95,9 @@ def run_eval(arguments: argparse.Namespace) -> int:
 def run_batch(arguments: argparse.Namespace) -> int:
     settings, server = read_flags(BatchSettings, arguments), read_flags(TargetSettings, arguments)
     _require_suffix("--output", settings.output, ".jsonl", ".csv")
-    target = _target(arguments)
+    targets = _targets(arguments)
     with _source(arguments, most_questions_files=1) as source:
-        record = asyncio.run(batch(source, settings, target, server.concurrency))
+        record = asyncio.run(batch(source, settings, targets, server.concurrency))
     again = " The same command tries those again." if record.errors else ""
     print(f"{settings.output} has {record.rows} rows, {record.errors} of them with an error.{again}", file=sys.stderr)
     return 1 if record.errors else 0
@@ -139,23 +139,20 @@ def _model_flags(arguments: argparse.Namespace) -> dict[str, str]:
     return given(ModelSettings, arguments) | given(EngineSettings, arguments)
 
 
-def _target(arguments: argparse.Namespace) -> OpenTarget:
+def _targets(arguments: argparse.Namespace, against: str | None = None) -> OpenTargets:
+    """The model that the flags choose, and with `against`, a second model of the same server or engine."""
     url, flags = read_flags(TargetSettings, arguments).url, _model_flags(arguments)
-    if url is None:
-        if not flags.keys() & {"model", "model_dir"}:
-            raise InputError(NEEDS_A_MODEL)
-        return _local_target(arguments)
-    model = flags.pop("model", None)
-    if flags:
-        raise InputError(f"--{min(flags).replace('_', '-')} is for a model loaded here, and has no effect on --url.")
-    return partial(remote, url, model, _KEY)
-
-
-def _local_target(arguments: argparse.Namespace) -> OpenTarget:
+    if url is not None:
+        name = flags.pop("model", None)
+        if flags:
+            raise InputError(Setting(min(flags)), " is for a model loaded here, and has no effect on --url.")
+        return partial(remote, url, [name] if against is None else [name, against], _KEY)
+    if not flags.keys() & {"model", "model_dir"}:
+        raise InputError(NEEDS_A_MODEL)
     from fev4b_vllm.tools.local import local  # here, so that a run against a server starts sooner
 
     model, wanted = _local_model(arguments)
-    return partial(local, model, read_flags(EngineSettings, arguments), wanted)
+    return partial(local, model, read_flags(EngineSettings, arguments), wanted, against)
 
 
 def _local_model(arguments: argparse.Namespace) -> tuple[ModelSettings, str | None]:
@@ -164,19 +161,6 @@ def _local_model(arguments: argparse.Namespace) -> tuple[ModelSettings, str | No
     # Beside a folder, --model can't be a Hub id. It chooses a model, as it does on a server.
     wanted = flags.pop("model", None) if {"model_dir", "overlay"} <= flags.keys() else None
     return ModelSettings.of(arguments.variables, **flags), wanted
-
-
-def _targets(arguments: argparse.Namespace, against: str | None) -> OpenTargets:
-    """With --against-model, two."""
-    first, url = _target(arguments), read_flags(TargetSettings, arguments).url
-    if against is None:
-        return partial(together, [first])
-    if url is not None:
-        return partial(together, [first, partial(remote, url, against, _KEY)])
-    from fev4b_vllm.tools.local import local_pair
-
-    model, wanted = _local_model(arguments)
-    return partial(local_pair, model, read_flags(EngineSettings, arguments), wanted, against)
 
 
 def _answering_overlays(arguments: argparse.Namespace, source: Source, against: str | None) -> list[Path]:

@@ -17,7 +17,7 @@ from fev4b_vllm.tools.runner import run_in_order
 from fev4b_vllm.tools.settings import CompareSettings
 from fev4b_vllm.tools.source import Source
 from fev4b_vllm.tools.table import table
-from fev4b_vllm.tools.target import OpenTarget, Response, Target
+from fev4b_vllm.tools.target import OpenTargets, Response, Target
 
 _LISTED = 10
 
@@ -103,18 +103,18 @@ class Comparison:
 
 
 async def compare(
-    source: Source, open_ours: OpenTarget, open_theirs: OpenTarget | None, settings: CompareSettings, concurrency: int
+    source: Source, open_ours: OpenTargets, open_theirs: OpenTargets | None, settings: CompareSettings, concurrency: int
 ) -> dict[str, Any]:
     recording = None if open_theirs else Recording(source)
     replays = [_replay_of(source, row, recording) for row in source.rows()]
     recorded_model = recording and recording.model
     asked = [replay.request.model for replay in replays]
-    async with open_theirs(asked) if open_theirs else nullcontext() as theirs, open_ours(asked) as ours:
-        targets = [target for target in (ours, theirs) if target]
+    async with open_theirs(asked) if open_theirs else nullcontext(()) as theirs, open_ours(asked) as ours:
+        targets = [*ours, *theirs]
         comparison = await replay_all(replays, targets, settings.threshold, concurrency)
         for target in targets:
             await target.confirm()
-    models = {"ours": str(ours.identity), "theirs": str(theirs.identity) if theirs else recorded_model}
+    models = {"ours": str(ours[0].identity), "theirs": str(theirs[0].identity) if theirs else recorded_model}
     return {"models": models, **comparison.report(settings)}
 
 

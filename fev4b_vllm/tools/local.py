@@ -15,35 +15,21 @@ from fev4b_vllm.tools.target import Response, Target
 
 @asynccontextmanager
 async def local(
-    model: ModelSettings, engine: EngineSettings, wanted: str | None, asked: Iterable[str | None]
-) -> AsyncIterator[Target]:
+    model: ModelSettings, engine: EngineSettings, wanted: str | None, against: str | None, asked: Iterable[str | None]
+) -> AsyncIterator[Sequence[Target]]:
+    """A target for `wanted`, and with `against`, a second one on the same engine."""
     decider = Decider.load(model, engine)
-    own_names = _choose(decider.registry, wanted, asked)
-    if wanted is None and model.overlay and set(own_names.values()) == {decider.registry.default.name}:
+    sides = [_choose(decider.registry, wanted, asked)]
+    if against is not None:
+        sides.append(_named(decider.registry, against, "--against-model"))
+    elif wanted is None and model.overlay and set(sides[0].values()) == {decider.registry.default.name}:
         raise InputError(
             "No row's `model` names an --overlay, so none would answer. "
             "Choose one with --model-dir and --model NAME, or load it with --adaptation-dir."
         )
-    async with _started(decider):
-        yield _target(decider, own_names)
-
-
-@asynccontextmanager
-async def local_pair(
-    model: ModelSettings, engine: EngineSettings, wanted: str | None, against: str, asked: Iterable[str | None]
-) -> AsyncIterator[Sequence[Target]]:
-    """Two models of one engine."""
-    decider = Decider.load(model, engine)
-    sides = [_choose(decider.registry, wanted, asked), _named(decider.registry, against, "--against-model")]
-    async with _started(decider):
-        yield [_target(decider, own_names) for own_names in sides]
-
-
-@asynccontextmanager
-async def _started(decider: Decider) -> AsyncIterator[None]:
     await decider.start()
     try:
-        yield
+        yield [_target(decider, own_names) for own_names in sides]
     finally:
         await decider.close()
 

@@ -1,8 +1,8 @@
 """A System One server as a target: which model answers there, and whose fault a failure is."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
@@ -41,16 +41,23 @@ class _Listing(BaseModel):
 
 
 @asynccontextmanager
-async def remote(url: str, model: str | None, key_variable: str, asked: Iterable[str | None]) -> AsyncIterator[Target]:
-    async with aclosing(Client(url, key_variable)) as client:
-        target = _Remote(client, url, model)
-        cards = await target.started_cards()
-        if model is None and _has_overlays(cards):
-            own_names = models_asked_for(asked, {card.name: card.aliases for card in cards})
-            targets = {name: _Remote(client, url, name).identified_by(cards) for name in own_names.values()}
-            yield target_for_rows(own_names, targets)
-        else:
-            yield target.identified_by(cards)
+async def remote(
+    url: str, models: Sequence[str | None], key_variable: str, asked: Iterable[str | None]
+) -> AsyncIterator[Sequence[Target]]:
+    """A target for each of `models`. For None, the server's default model answers, or the one that a row names."""
+    async with AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(aclosing(Client(url, key_variable))) for _ in models]
+        yield [await _target(client, url, model, asked) for client, model in zip(clients, models, strict=True)]
+
+
+async def _target(client: Client, url: str, model: str | None, asked: Iterable[str | None]) -> Target:
+    target = _Remote(client, url, model)
+    cards = await target.started_cards()
+    if model is not None or not _has_overlays(cards):
+        return target.identified_by(cards)
+    own_names = models_asked_for(asked, {card.name: card.aliases for card in cards})
+    targets = {name: _Remote(client, url, name).identified_by(cards) for name in own_names.values()}
+    return target_for_rows(own_names, targets)
 
 
 def _has_overlays(cards: list[_Card]) -> bool:

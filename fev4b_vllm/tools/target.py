@@ -1,7 +1,7 @@
 """Where requests go: to a model loaded here (`local`), or to a System One server (`remote`)."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from fev4b_vllm.api.identity import Identity
@@ -25,13 +25,5 @@ class Target(Protocol):
         """Raises TargetLost unless all answers so far are known to be `identity`'s."""
 
 
-# It takes the `model` of each row, and reads those only if they can choose something.
-OpenTarget = Callable[[Iterable[str | None]], AbstractAsyncContextManager[Target]]
+# Opens one target for each model to ask. It takes every row's `model`, and reads those only if they choose a model.
 OpenTargets = Callable[[Iterable[str | None]], AbstractAsyncContextManager[Sequence[Target]]]
-
-
-@asynccontextmanager
-async def together(openers: Sequence[OpenTarget], asked: Iterable[str | None]) -> AsyncIterator[Sequence[Target]]:
-    names = dict.fromkeys(asked)
-    async with AsyncExitStack() as stack:
-        yield [await stack.enter_async_context(open_target(names)) for open_target in openers]

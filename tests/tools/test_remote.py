@@ -118,7 +118,7 @@ def test_our_server_restarted_with_other_numerics_gives_no_answer(start_fake):
     first = start_fake()
 
     async def ask_across_a_restart():
-        async with remote(first.url, None, "FEV_API_KEY", []) as target:
+        async with remote(first.url, [None], "FEV_API_KEY", []) as [target]:
             await target.decide(validate_request(noul_request()))
             first.__exit__()
             start_fake("--port", first.port, "--dtype", "float32")

@@ -106,8 +106,8 @@ def test_kills_and_passing_faults_end_in_the_clean_output(tmp_path, monkeypatch,
 
     def run(output, faults):
         source = Source(path, InputSettings(questions=[ASK[1]], state_column=["message"]))
-        target = contextlib.nullcontext(Flaky(chance, faults))
-        return asyncio.run(batch(source, BatchSettings(output=output), lambda asked: target, concurrency=2))
+        targets = contextlib.nullcontext([Flaky(chance, faults)])
+        return asyncio.run(batch(source, BatchSettings(output=output), lambda asked: targets, concurrency=2))
 
     monkeypatch.setattr(journal_module, "_SAVE_CHARACTERS", 600)
     monkeypatch.setattr(os, "fsync", deadly(lambda descriptor: None))

@@ -17,7 +17,7 @@ from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.runner import run_in_order
 from fev4b_vllm.tools.settings import BatchSettings
 from fev4b_vllm.tools.source import Source, model_of, questions_digest
-from fev4b_vllm.tools.target import OpenTarget, Target
+from fev4b_vllm.tools.target import OpenTargets, Target
 
 _DEFAULTS = {"sheet": "", "--probabilities flag": "off"}  # of records that don't name these
 _GUARDS = "formula guards"  # a record without this key may have answers to texts with our `'` before them
@@ -30,7 +30,7 @@ class _Line:
     model: str | None = None  # as the response names it
 
 
-async def batch(source: Source, settings: BatchSettings, open_target: OpenTarget, concurrency: int) -> Record:
+async def batch(source: Source, settings: BatchSettings, open_targets: OpenTargets, concurrency: int) -> Record:
     if source.file.path.resolve() in settings.output.resolve().parents:
         raise InputError(f"--output must lie outside {source.file.path}, which is the input.")
     layout: Layout = JsonlLayout(source.columns)
@@ -43,7 +43,7 @@ async def batch(source: Source, settings: BatchSettings, open_target: OpenTarget
         if journal.record.job:
             journal.record.job = _DEFAULTS | journal.record.job
         journal.require(_job(source, settings.probabilities and isinstance(layout, CsvLayout)))
-        async with open_target(map(model_of, source.rows())) as target:
+        async with open_targets(map(model_of, source.rows())) as [target]:
             source.notes += require_same_model(journal, target.identity)
             journal.begin(layout.header)
             run = _Run(source, layout, target, concurrency)
