@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from fev4b_vllm import cli
-from fev4b_vllm.cli.flags import add_variables
+from fev4b_vllm.cli.variables import add_variables
 from tests.support.server import FAKE, REAL, Server, noul_request
 from tests.support.tools import EXAMPLES, read_jsonl, tool
 

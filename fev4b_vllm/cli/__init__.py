@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from fev4b_vllm.cli.flags import add_flags, add_variables
-from fev4b_vllm.cli.variables import log_variables, variable_for
+from fev4b_vllm.cli.flags import add_flags
+from fev4b_vllm.cli.variables import add_variables, log_variables, variable_for
 from fev4b_vllm.errors import CallersDropped, FevError, InferenceError, TargetLost
 from fev4b_vllm.logs import log_as_json, log_to_stderr, logs_json
 from fev4b_vllm.settings import EngineSettings, HttpSettings, ModelSettings, QueueSettings, Settings
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None, script_folder: Path | None = None) -
     # Prompts are tokenized one at a time. The tokenizer's thread pool would add a hand-over and a shared queue.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        status: int = arguments.run(arguments)
+        return _run(arguments)
     except (FevError, OSError) as error:
         if logs_json():
             logger.error("%s", error)
@@ -48,7 +48,6 @@ def main(argv: Sequence[str] | None = None, script_folder: Path | None = None) -
         return _EXIT_STATUS.get(type(error), 2)
     except KeyboardInterrupt:
         return 130
-    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,13 +57,11 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = commands.add_parser("serve", help="serve the System One API", allow_abbrev=False)
     add_flags(serve, ModelSettings, HttpSettings, QueueSettings, EngineSettings)
-    serve.set_defaults(run=_serve)
 
     summary = "start the engine, compare its answers with those that Fev's author recorded, and time it"
     check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
     check.add_argument("file", metavar="INPUT", type=Path, nargs="?", help=f"your own requests to time: {_FORMATS}")
     add_flags(check, CheckSettings, InputSettings, ModelSettings, EngineSettings)
-    check.set_defaults(run=_tool)
 
     tools: list[tuple[str, type[Settings], str]] = [
         ("compare", CompareSettings, "check answers against another server's, or recorded ones"),
@@ -75,7 +72,6 @@ def _parser() -> argparse.ArgumentParser:
         tool = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         tool.add_argument("file", metavar="INPUT", type=Path, help=_FORMATS)
         add_flags(tool, settings, InputSettings, TargetSettings, ModelSettings, EngineSettings)
-        tool.set_defaults(run=_tool)
     for name, command in commands.choices.items():
         command.epilog = (
             f"Each flag can come from a variable, such as {variable_for(name, 'model_dir')} for --model-dir."
@@ -83,13 +79,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _serve(arguments: argparse.Namespace) -> int:
-    from fev4b_vllm.cli.serve import run_serve  # here, so that --help is quick
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "serve":
+        from fev4b_vllm.cli.serve import run_serve  # here, so that --help is quick
 
-    return run_serve(arguments)
-
-
-def _tool(arguments: argparse.Namespace) -> int:
+        return run_serve(arguments)
     from fev4b_vllm.cli.tools import COMMANDS
 
     return COMMANDS[arguments.command](arguments)

@@ -5,7 +5,6 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from fev4b_vllm.cli.variables import read_variables, variable_for
 from fev4b_vllm.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -51,14 +50,6 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None
             elif field.default:
                 options["help"] += f" (default: {field.default})"
             group.add_argument(f"--{name.replace('_', '-')}", **options)
-
-
-def add_variables(arguments: argparse.Namespace) -> None:
-    """Fills in what the environment sets and no flag does. `arguments.variables` then names each one's source."""
-    flagged = arguments.fields.keys() & vars(arguments).keys()
-    found = dict(read_variables(arguments.command, arguments.fields, flagged))
-    vars(arguments).update(found)
-    arguments.variables = {name: variable_for(arguments.command, name) for name in found}
 
 
 def given(settings: type[Settings], arguments: argparse.Namespace) -> dict[str, Any]:

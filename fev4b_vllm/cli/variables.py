@@ -1,12 +1,11 @@
 """Flags from environment variables: FEV_PORT for `serve --port`, and FEV_BATCH_URL for `batch --url`."""
 
+import argparse
 import difflib
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import get_origin
-
-from pydantic.fields import FieldInfo
 
 logger = logging.getLogger(__name__)
 
@@ -23,22 +22,20 @@ def variable_for(command: str, name: str) -> str:
     return (f"FEV_{name}" if command == "serve" else f"FEV_{command}_{name}").upper()
 
 
-def read_variables(
-    command: str, fields: Mapping[str, FieldInfo], flagged: Collection[str]
-) -> Iterator[tuple[str, str | list[str]]]:
-    """The names and values of the fields that no flag has set."""
-    decided = set(flagged)
-    for flags, set_aside in _RIVALS:
-        if not flags.isdisjoint(flagged):
-            decided |= set_aside
-    for name, field in fields.items():
-        value = os.environ.get(variable_for(command, name))
+def add_variables(arguments: argparse.Namespace) -> None:
+    """Fills in what the environment sets and no flag does. `arguments.variables` then names each one's source."""
+    values = vars(arguments)
+    decided = set(values).union(*(set_aside for flags, set_aside in _RIVALS if not flags.isdisjoint(values)))
+    for name, field in arguments.fields.items():
+        variable = variable_for(arguments.command, name)
+        value = os.environ.get(variable)
         if name in decided or value is None or _means_unset(name, value):
             continue
         if get_origin(field.annotation) is list:
-            yield name, [item.strip() for item in value.split(",") if item.strip()]
+            values[name] = [item.strip() for item in value.split(",") if item.strip()]
         else:
-            yield name, value.strip()
+            values[name] = value.strip()
+        arguments.variables[name] = variable
 
 
 def log_variables(command: str, names: Collection[str], used: Collection[str]) -> None:
