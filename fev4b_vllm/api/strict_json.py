@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from fev4b_vllm.api.content import MAX_DEPTH, TOO_DEEP
@@ -13,6 +14,7 @@ from fev4b_vllm.errors import InvalidRequest
 MAX_DOCUMENT_DEPTH = MAX_DEPTH + 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_Hook = Callable[[str], Any] | None
 
 
 class _Ambiguous(dict[str, Any]):
@@ -21,11 +23,11 @@ class _Ambiguous(dict[str, Any]):
     repeated: str
 
 
-def loads(document: bytes | str, own_float: type[float] | None = None) -> Any:
-    """`own_float` is a subclass to make each float from its text. Such a number needn't be finite."""
+def loads(document: bytes | str, parse_float: _Hook = None, parse_constant: _Hook = None) -> Any:
+    """The hooks are those of `json.loads`. If one returns a subclass of float, that number needn't be finite."""
     try:
         text = document if isinstance(document, str) else document.decode("utf-8-sig")
-        value = json.loads(text, object_pairs_hook=_object, parse_float=own_float, parse_constant=own_float)
+        value = json.loads(text, object_pairs_hook=_object, parse_float=parse_float, parse_constant=parse_constant)
     except UnicodeDecodeError as error:
         raise InvalidRequest.at([], "json_invalid", f"Invalid UTF-8 at byte {error.start}") from None
     except json.JSONDecodeError as error:

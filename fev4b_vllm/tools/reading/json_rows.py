@@ -35,8 +35,7 @@ def finite(number: float) -> float | str | None:
 
 
 def loads(text: str) -> Any:
-    value = strict_json.loads(text, own_float=Number)
-    return _without_constants(value) if "NaN" in text or "Infinity" in text else value
+    return strict_json.loads(text, parse_float=Number, parse_constant=lambda name: finite(float(name)))
 
 
 def dumps(value: Any) -> str:
@@ -103,14 +102,6 @@ def _members(text: str) -> Iterator[str]:
         start = _BETWEEN_MEMBERS.match(text, end).end()  # type: ignore[union-attr]
         end = decoder.raw_decode(text, start)[1]
         yield text[start:end]
-
-
-def _without_constants(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_constants(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_constants, value))
-    return finite(value) if isinstance(value, Number) and not value.written[-1].isdigit() else value
 
 
 def _parsed_row(line: int, text: str) -> Row:
