@@ -75,7 +75,6 @@ class Client:
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._tls, self._cookies = httpx.create_ssl_context(), CookieJar()
         # A client for each call under way. httpx's own pool takes time by the square of its connections, on each call.
-        self._clients: list[httpx.AsyncClient] = []
         self._idle = [self._new_client()]
         self._answers = 0
         self._in_flight: set[object] = set()
@@ -96,11 +95,11 @@ class Client:
             waits = list(WAITS) if is_full_of_our_own else waits[1:]
 
     async def aclose(self) -> None:
-        for client in self._clients:
+        for client in self._idle:  # all of them, since every call has ended or been cancelled by now
             await client.aclose()
 
     def _new_client(self) -> httpx.AsyncClient:
-        client = httpx.AsyncClient(
+        return httpx.AsyncClient(
             base_url=self._address,
             headers=self._headers,
             cookies=self._cookies,
@@ -109,8 +108,6 @@ class Client:
             # Given a transport, httpx ignores HTTP_PROXY and its like. A proxy would get the key, and miss this host.
             transport=httpx.AsyncHTTPTransport(verify=self._tls) if is_loopback(self._address.host) else None,
         )
-        self._clients.append(client)
-        return client
 
     async def _send_once(self, path: str, body: Mapping[str, Any] | None) -> Reply:
         client = self._idle.pop() if self._idle else self._new_client()

@@ -16,7 +16,7 @@ _LOOKAHEAD = 4  # results that may wait behind a slow row, for each worker
 async def run_in_order(
     items: Iterable[Item],
     work: Callable[[Item], Awaitable[Result]],
-    take: Callable[[Result], Awaitable[None]],
+    take: Callable[[Result], Awaitable[None]] | None = None,
     *,
     concurrency: int,
     total: int,
@@ -30,7 +30,9 @@ async def run_in_order(
             return await work(item)
 
     async def take_oldest() -> None:
-        await take(await window[0])
+        result = await window[0]
+        if take:
+            await take(result)
         window.popleft()
         progress.update()
 
@@ -46,10 +48,3 @@ async def run_in_order(
             for task in window:
                 task.cancel()
             await asyncio.gather(*window, return_exceptions=True)
-
-
-async def run_all(items: list[Item], work: Callable[[Item], Awaitable[None]], concurrency: int) -> None:
-    async def take_nothing(_: None) -> None:
-        pass
-
-    await run_in_order(items, work, take_nothing, concurrency=concurrency, total=len(items))

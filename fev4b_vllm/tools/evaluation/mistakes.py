@@ -21,9 +21,11 @@ def save_mistakes(path: Path, evaluation: Evaluation, has_structured_states: boo
     names = {finding: free_name(finding, columns) for finding in findings}
     mistakes = sorted(_mistakes(evaluation), key=lambda mistake: -(mistake[0]["probability"] or 0))
     rows = ({name: found[finding] for finding, name in names.items()} | fields for found, fields in mistakes)
-    is_csv = path.suffix.lower() == ".csv"
     with path.open("x", encoding="utf-8", newline="") as stream:
-        stream.writelines(_csv([*names.values(), *columns], rows, has_structured_states) if is_csv else _jsonl(rows))
+        if path.suffix.lower() == ".csv":
+            stream.writelines(_csv([*names.values(), *columns], rows, has_structured_states))
+        else:
+            stream.writelines(dumps(row) + "\n" for row in rows)
 
 
 def _mistakes(evaluation: Evaluation) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -41,7 +43,3 @@ def _csv(columns: list[str], rows: Iterable[dict[str, Any]], lists_json: bool) -
         columns, rows = [*columns, JSON_COLUMNS], (row | {JSON_COLUMNS: json_columns(row)} for row in rows)
     yield spreadsheet.header(columns)
     yield from (spreadsheet.line(map(row.get, columns)) for row in rows)
-
-
-def _jsonl(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
-    return (dumps(row) + "\n" for row in rows)

@@ -18,7 +18,7 @@ from fev4b_vllm.tools.evaluation.targets import check_flags
 from fev4b_vllm.tools.evaluation.training_rows import OTHER_IDS, TrainingRows
 from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.recording import Recording
-from fev4b_vllm.tools.runner import run_all
+from fev4b_vllm.tools.runner import run_in_order
 from fev4b_vllm.tools.settings import EvalSettings
 from fev4b_vllm.tools.source import QuestionsFile, Source
 from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTargets, Target
@@ -151,7 +151,8 @@ async def _ask(runs: Sequence[tuple[Run, Target]], concurrency: int) -> None:
 
     # The runs take turns, so that a second model's wrong name shows at once.
     in_turns = zip_longest(*([(case, target) for case in run.all_cases] for run, target in runs))
-    await run_all(list(filter(None, chain.from_iterable(in_turns))), ask, concurrency)
+    items = list(filter(None, chain.from_iterable(in_turns)))
+    await run_in_order(items, ask, concurrency=concurrency, total=len(items))
     for _, target in runs:
         await target.confirm()
 

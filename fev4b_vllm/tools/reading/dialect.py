@@ -26,9 +26,9 @@ class Dialect:
     quotes: bool = True  # they enclose cells, and aren't just text
     titles: int = 0  # rows above the header
 
-    def records(self, lines: Iterable[str], strict: bool = True) -> Iterator[Record]:
-        """From `first_line` on, without the empty ones."""
-        return (record for record in self.all_records(lines, strict) if filled_width(record[1]))
+    def records(self, lines: Iterable[str]) -> Iterator[Record]:
+        """The non-empty records from `first_line` on. Broken quoting is tolerated, since the dialect is a guess."""
+        return (record for record in self.all_records(lines, strict=False) if filled_width(record[1]))
 
     def all_records(self, lines: Iterable[str], strict: bool = True) -> Iterator[Record]:
         csv.field_size_limit(2**31 - 1)
@@ -61,7 +61,7 @@ def find_dialect(lines: Iterable[str], wanted: Sequence[str]) -> Dialect:
 
 def _with_header(dialect: Dialect, head: list[str], wanted: Sequence[str]) -> Dialect | None:
     for spaced in (False, True):  # `id, "message"` has the column only once the space is skipped
-        records = list(replace(dialect, spaced=spaced).records(head, strict=False))
+        records = list(replace(dialect, spaced=spaced).records(head))
         titles = find_header([cells for _, cells in records], wanted) if wanted or not records else 0
         if titles is None:
             continue
@@ -76,7 +76,7 @@ def _with_header(dialect: Dialect, head: list[str], wanted: Sequence[str]) -> Di
 
 def _merit(dialect: Dialect, head: list[str]) -> tuple[bool, bool, int, float, int]:
     """Any text can be read as one column, so several columns win, unless the rows belie a header under a title."""
-    width, *widths = (len(cells) for _, cells in dialect.records(head, strict=False))
+    width, *widths = (len(cells) for _, cells in dialect.records(head))
     fitting = widths.count(width) / len(widths) if widths else 0
     is_convincing = width > 1 and (not dialect.titles or fitting > 0.5)
     return is_convincing, width == 1, -dialect.titles, fitting, width
