@@ -1,4 +1,4 @@
-"""Tells that a file has changed, without reading it."""
+"""Detects that a file has changed, without reading it."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,6 @@ class FileVersion(NamedTuple):
 
 
 def file_version(path: Path) -> FileVersion:
-    """Of the file behind any symlinks, so that a swapped link counts too."""
+    """Follows symlinks, so that pointing a link at another file counts as a change."""
     status = path.stat()
     return FileVersion(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -1,7 +1,7 @@
-"""Two ways to keep up to `limit` requests under way, and to hand their futures over in order.
+"""Two ways to keep up to `limit` requests in flight, and to yield their futures in order.
 
-To take the next of `futures` is to read the caller's input, which may wait or raise. Its error is raised after the
-futures before it. A future is under way until the next is asked for, and closing the iterator `cancel`s all that are.
+Advancing `futures` reads the caller's input, which may block or raise. Such an error is raised after the earlier
+futures. A future counts as in flight until the next is requested. Closing the iterator cancels all that are in flight.
 """
 
 import contextvars
@@ -14,13 +14,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_LEAVING_SECONDS = 0.2  # for the reader to let go of an input that isn't waiting
+_LEAVING_SECONDS = 0.2  # time for the reader thread to release an input that isn't blocked
 
 
 def in_this_thread(
     futures: Iterator[Future[T]], limit: int, cancel: Callable[[Future[T]], None]
 ) -> Generator[Future[T], None, None]:
-    """While the input waits, so do finished answers."""
+    """Reads the input in the caller's thread, so finished answers are held up while the input blocks."""
     under_way: deque[Future[T]] = deque()
     failure = None
     try:
@@ -69,7 +69,7 @@ def in_another_thread(
             has_ended = True
             changed.notify()
 
-    # A daemon, since nothing can interrupt an input that waits.
+    # The thread is a daemon, because nothing can interrupt a blocked input.
     reader = threading.Thread(target=contextvars.copy_context().run, args=(read,), name="fev4b-reader", daemon=True)
     try:
         reader.start()
@@ -86,7 +86,7 @@ def in_another_thread(
             raise failure
     finally:
         is_closed = True
-        if reader.is_alive():  # it isn't in a forked child, where the lock may be held for ever
+        if reader.is_alive():  # false in a forked child, where the lock may be held forever
             with changed:
                 changed.notify()
         for future in list(under_way):

@@ -1,7 +1,7 @@
 """Whether an iterator reads from SQLite, whose connections refuse to work in another thread.
 
-Trying it is no way to find out, since a generator that has raised is finished. So this follows what the iterator holds,
-and the globals and attributes that its code names. It runs none of the caller's code.
+A trial read can't tell, because a generator that has raised is finished. So this searches the objects that the iterator
+holds, and the globals and attributes that its code names. It runs none of the caller's code.
 """
 
 import gc
@@ -12,7 +12,7 @@ from itertools import islice
 from types import CodeType, FunctionType
 
 _DEPTH = 10
-_PARTS = 100  # of one object, which may be a long list of rows
+_PARTS = 100  # references followed from one object, which may be a long list of rows
 _WIDTH = 2000  # objects at one depth
 
 

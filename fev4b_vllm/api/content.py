@@ -24,7 +24,7 @@ def show(value: Any) -> str:
 
 def _checked(value: object) -> Value:
     if not isinstance(value, (str, dict, list)):
-        # One error for the union, where pydantic would give one for each member.
+        # Raise one error for the whole union. pydantic would give one for each member.
         raise PydanticCustomError("content_type", "Input should be a string, an object or an array")
     if (path := _find_media(value, depth=1, is_content=True)) is not None:
         which = f"the one at {'.'.join(map(str, path))}" if path else "this one"

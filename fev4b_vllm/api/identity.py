@@ -1,4 +1,4 @@
-"""What tells one server's answers from another's."""
+"""A served model's identity: all that makes its answers differ from another model's."""
 
 import hashlib
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from functools import cached_property
 
 IDENTITY_HEADER = "x-fev-identity"
 
-# A description's words on the lean: by default, and with each flag that keeps some of it.
+# What a description says about the prior bias: by default, and with each flag that keeps some of it.
 BIAS_REMOVED = "; lean: removed from nouls and choices"
 BIAS_KEPT = {"--keep-choice-lean": "; lean: removed", "--keep-lean": ""}
 
 
 @dataclass(frozen=True)
 class Identity:
-    """Servers of other makes give only a name and a description."""
+    """Other System One servers give only a name and a description."""
 
     name: str
     description: str

@@ -1,9 +1,9 @@
-"""How callers spell a picture, sound, video or file. The model would read only its URL or its base64."""
+"""Recognizes a picture, sound, video or file in a request. The model would read only its URL or its base64."""
 
 import re
 from typing import Any
 
-MEDIA_FIELDS = ("images", "assets", "audio", "videos")  # of a request, on servers that read them
+MEDIA_FIELDS = ("images", "assets", "audio", "videos")  # request fields of servers that accept media
 SHORTEST_TEXT = 24  # characters; no shorter string holds a file, or a content part as JSON
 
 # A whole string that is a file: a data URL, or base64 that starts with the signature of a well-known format.
@@ -26,7 +26,7 @@ _PART_TYPE = re.compile(
     r"|image_file|output_audio|computer_screenshot|container_upload"
     r"|(image|audio|video|document|file)-(url|data)|(image-)?file-id|uploaded-file"
 )
-# Records have these types too, so the other keys decide.
+# Ordinary data records use these types too, so the object's other keys decide.
 _EVERYDAY_TYPES = ("image", "audio", "video", "file", "document", "media", "binary", "text-plain", "reasoning-file")
 
 _REFERENCES = {"url", "uri", "file_id", "fileId", "data"}
@@ -36,15 +36,15 @@ _PART_KEYS |= {"providerOptions", "providerMetadata", *_REFERENCES, *_MEDIA_TYPE
 _QWEN_KEYS = {"min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width", "fps", "nframes"}
 _UNTYPED = {"image_url", "audio_url", "video_url", "input_audio"}  # vLLM lets these parts leave out their type
 
-# Each spelling has one of these keys, or one of the types above.
+# Every known form of a media part has one of these keys, or one of the types above.
 _CLUES = {"data", "source", "blob", "images", "inline_data", "inlineData", "file_data", "fileData", *_UNTYPED}
 
-# A message's parts stand under these keys.
+# These keys hold a message's content parts.
 CONTENT_KEYS = {"content", "contents", "content_blocks", "parts", "input", "output"}
 
 
 def is_media(part: dict[str, Any], is_content: bool) -> bool:
-    """`is_content`: the object stands where a message's parts would."""
+    """`is_content` says that the object is in a place where a message's content parts go."""
     kind = part.get("type") or part.get("kind")
     if not isinstance(kind, str):
         kind = None
@@ -56,7 +56,7 @@ def is_media(part: dict[str, Any], is_content: bool) -> bool:
 
 
 def _is_payload(value: Any) -> bool:
-    """Anything but a record's prose, which has spaces within it."""
+    """True for any non-empty value except prose: text with inner spaces that doesn't start like a URL or a path."""
     return bool(value) and not (isinstance(value, str) and " " in value.strip() and not _NO_PROSE.match(value.strip()))
 
 
@@ -91,7 +91,7 @@ def _is_unmistakable(part: dict[str, Any], kind: str | None) -> bool:
 
 
 def _is_bare_reference(part: dict[str, Any]) -> bool:
-    """Such as `{"type": "image", "url": ...}`. With a name, a size or a caption, it is a record about a file."""
+    """Matches `{"type": "image", "url": ...}`. An object that adds a name, size or caption only describes a file."""
     if part.get("type") not in _EVERYDAY_TYPES:
         return False
     references = [part[key] for key in _REFERENCES if _is_payload(part.get(key))]

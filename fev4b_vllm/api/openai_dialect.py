@@ -1,4 +1,4 @@
-"""OpenAI's Decisions to System One, and back. No number is computed here."""
+"""Translates OpenAI's Decisions API to System One, and back. No number is computed here."""
 
 import json
 from typing import Any
@@ -42,7 +42,7 @@ def validate(document: Any) -> openai.OpenAIRequest:
 
 
 def to_system_one(request: openai.OpenAIRequest) -> DecisionRequest:
-    # Nothing is validated again: we join the caller's texts, and a transcript puts two levels around its JSON.
+    # Don't validate again: joining texts, and a transcript's two extra levels of JSON, could fail a valid request.
     questions = {str(position): _question(question) for position, question in enumerate(request.questions)}
     return DecisionRequest.model_construct(model=request.model, state=_state(request.input), questions=questions)
 
@@ -77,7 +77,7 @@ def _state(items: list[openai.Item]) -> Value:
     from_user = [item for item in items if isinstance(item, openai.Message) and item.role == "user"]
     if len(from_user) == len(items):
         return _joined([part for message in from_user for part in message.content])
-    # As JSON, where no text can pose as another speaker's turn.
+    # A transcript stays JSON, so that no text can pose as another speaker's turn.
     return [_transcript_entry(item) for item in items]
 
 
@@ -116,7 +116,7 @@ def _option_names(question: openai.ChoiceQuestion) -> list[str]:
     names = [show(option.value) for option in question.choices]
     if all(names) and len(set(names)) == len(names):
         return names
-    # Quotes tell "true" from true, and give the empty string a name.
+    # JSON quoting distinguishes "true" from true, and gives the empty string a name.
     return [json.dumps(option.value, ensure_ascii=False) for option in question.choices]
 
 

@@ -11,10 +11,10 @@ from fev4b_vllm.api.schema import MAX_OPTIONS, Ignored, NeutralFields, Probabili
 
 
 def _by_type(refusal: str, default: str | None = None) -> Discriminator:
-    """Chooses a union's member by `type`. pydantic's own refusal would echo the input."""
+    """Chooses a union's member by `type`, with our own error message, because pydantic's would echo the input."""
 
     def tag(value: object) -> str | None:
-        # In brackets, so that an error's path can tell a tag from a key.
+        # The brackets distinguish a tag from a key in an error's path.
         return f"<{value.get('type', default)}>" if isinstance(value, dict) else None
 
     return Discriminator(tag, custom_error_type="unknown_type", custom_error_message=refusal)
@@ -60,7 +60,7 @@ def _as_parts(value: object) -> object:
     return _as_list(value, {"type": "input_text", "text": value})
 
 
-# Only a list's first fault is looked for: describing 300,000 of them would hold up the server for a second.
+# Validation stops at a list's first error, because describing 300,000 of them would block the server for a second.
 Parts = Annotated[
     list[Part], Field(fail_fast=True), BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])
 ]

@@ -1,4 +1,4 @@
-"""A request built in Python, from a DataFrame's values too, as the JSON that HTTP would have brought."""
+"""Converts a request built in Python, including a DataFrame's values, to the JSON that it would be over HTTP."""
 
 import datetime
 import json
@@ -25,7 +25,7 @@ def as_document(request: object) -> Any:
         text = json.dumps(plain)
     except ValueError:
         raise InvalidRequest.at([], "finite_number", "An integer has too many digits") from None
-    return strict_json.loads(text)  # one way in, so that the rules are those of HTTP
+    return strict_json.loads(text)  # the same parser as for HTTP, so that the same rules apply
 
 
 def _plain(value: Any, path: _Path) -> Any:
@@ -85,5 +85,5 @@ def _is_missing(value: object) -> bool:
 
 
 def _from_pandas(value: object, class_name: str) -> bool:
-    # By name, since pandas may not be installed.
+    # Compare names, because pandas may not be installed.
     return type(value).__name__ == class_name and type(value).__module__.startswith("pandas")

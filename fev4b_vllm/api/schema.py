@@ -16,7 +16,7 @@ _MESSAGES = {"extra_forbidden": "Unknown field", "model_type": "Input should be 
 
 
 def _only(neutral: list[Any], kind: str, refusal: str) -> GetPydanticSchema:
-    """A field that is ignored with a value that changes nothing, and refused with any other."""
+    """A field that accepts and ignores the `neutral` values, which change nothing, and refuses all others."""
 
     def check(value: object) -> None:
         # Python takes True for 1, and 0 for False.
@@ -163,7 +163,7 @@ def validate_request(document: Any) -> DecisionRequest:
 
 
 def problem_at(path: list[str | int], details: ErrorDetails) -> Problem:
-    """pydantic's finding without the input, and without the names of our classes."""
+    """Converts a pydantic error, leaving out the input and the names of our classes."""
     message = _MESSAGES.get(details["type"], details["msg"])
     return {"loc": ["body", *path], "msg": message, "type": details["type"]}
 

@@ -29,7 +29,7 @@ _EXIT_STATUS: dict[type[Exception], int] = {InferenceError: 3, TargetLost: 3, Ca
 
 
 def main(argv: Sequence[str] | None = None, script_folder: Path | None = None) -> int:
-    """Without a flag for the model, `serve` takes the one in `script_folder`, if one lies there."""
+    """If no flag names a model, `serve` uses the model in `script_folder`, if there is one."""
     arguments = _parser().parse_args(argv, argparse.Namespace(script_folder=script_folder))
     add_variables(arguments)
     log_to_stderr()

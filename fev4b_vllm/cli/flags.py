@@ -11,7 +11,7 @@ S = TypeVar("S", bound=Settings)
 
 
 class _Once(argparse.Action):
-    """argparse would silently keep the last."""
+    """Refuses a flag that is given twice. argparse would silently keep the last value."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, *given: Any) -> None:
         if self.dest in namespace:

@@ -1,4 +1,4 @@
-"""From parsed flags to a tool's run, its report and its exit status."""
+"""Runs a tool from its parsed flags, prints its report and returns its exit status."""
 
 import argparse
 import asyncio
@@ -34,7 +34,7 @@ from fev4b_vllm.tools.target import NEEDS_A_MODEL, OpenTargets
 
 _KEY = "FEV_API_KEY"
 _AGAINST_KEY = "FEV_AGAINST_API_KEY"  # the first server's key must not go to a second operator
-_TIMED_ROWS = 1000  # of the file that `check` is given
+_TIMED_ROWS = 1000  # `check` times at most this many rows of its input
 
 
 def run_check(arguments: argparse.Namespace) -> int:
@@ -45,7 +45,7 @@ def run_check(arguments: argparse.Namespace) -> int:
     if arguments.file:
         with _source(arguments, most_questions_files=1) as source:
             rows = islice(source.rows(), _TIMED_ROWS)
-            # Every model of a server takes the same time, so the default answers all.
+            # Every model of a server is equally fast, so the default model answers all rows.
             requests = [source.checked_request(row).model_copy(update={"model": None}) for row in rows]
     elif flags := given(InputSettings, arguments):
         raise InputError(Setting(min(flags)), " describes a file of requests. Name one after `check`.")
@@ -117,7 +117,7 @@ def _source(arguments: argparse.Namespace, most_questions_files: int) -> Iterato
 
 
 def _check_eval_files(settings: EvalSettings) -> None:
-    """Before the run, which may be long."""
+    """Checks the output files before the run starts, because the run may be long."""
     if settings.plot:
         if not importlib.util.find_spec("matplotlib"):
             raise InputError('--plot needs matplotlib. In the checkout, run `pip install ".[plot]"`.')
@@ -156,7 +156,7 @@ def _targets(arguments: argparse.Namespace, against: str | None = None) -> OpenT
 
 
 def _local_model(arguments: argparse.Namespace) -> tuple[ModelSettings, str | None]:
-    """What to load, and the name of the model to ask."""
+    """Returns the settings to load, and the name of the model to ask."""
     flags = given(ModelSettings, arguments)
     # Beside a folder, --model can't be a Hub id. It chooses a model, as it does on a server.
     wanted = flags.pop("model", None) if {"model_dir", "overlay"} <= flags.keys() else None
@@ -164,7 +164,7 @@ def _local_model(arguments: argparse.Namespace) -> tuple[ModelSettings, str | No
 
 
 def _answering_overlays(arguments: argparse.Namespace, source: Source, against: str | None) -> list[Path]:
-    """The folders of those that are loaded here."""
+    """The folders of the locally loaded overlays that will answer at least one row."""
     model, wanted = _local_model(arguments)
     rows_choose = bool(model.overlay) and not wanted
     names = list(dict.fromkeys(map(model_of, source.rows()))) if rows_choose else [wanted]

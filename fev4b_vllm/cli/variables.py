@@ -9,7 +9,7 @@ from typing import get_origin
 
 logger = logging.getLogger(__name__)
 
-# Flags that make the same choice, and the variables that any of them sets aside.
+# Each pair has flags that make the same choice, and the variables that are ignored if one of those flags is given.
 _RIVALS = (
     ({"model", "model_dir"}, {"model", "model_dir", "revision"}),
     ({"execution", "enforce_eager"}, {"execution", "enforce_eager"}),
@@ -18,12 +18,12 @@ _NOT_FLAGS = ("FEV_API_KEY", "FEV_AGAINST_API_KEY")
 
 
 def variable_for(command: str, name: str) -> str:
-    """A tool's are its own, or a container's FEV_MODEL would make `eval` load a model that nobody asked it for."""
+    """Each tool has its own prefix. Otherwise a container's FEV_MODEL would make `eval` load a model unasked."""
     return (f"FEV_{name}" if command == "serve" else f"FEV_{command}_{name}").upper()
 
 
 def add_variables(arguments: argparse.Namespace) -> None:
-    """Fills in what the environment sets and no flag does. `arguments.variables` then names each one's source."""
+    """Fills in unset flags from the environment, and records the variable behind each in `arguments.variables`."""
     values = vars(arguments)
     decided = set(values).union(*(set_aside for flags, set_aside in _RIVALS if not flags.isdisjoint(values)))
     for name, field in arguments.fields.items():
@@ -39,7 +39,7 @@ def add_variables(arguments: argparse.Namespace) -> None:
 
 
 def log_variables(command: str, names: Collection[str], used: Collection[str]) -> None:
-    """Those in use, and those that look like a misspelling. Unlike a flag, that isn't an error."""
+    """Logs the variables in use, and warns of likely misspellings. Unlike an unknown flag, those aren't an error."""
     if used:
         logger.info("From the environment: %s", ", ".join(used))
     known = [*_NOT_FLAGS, *(variable_for(command, name) for name in names)]
@@ -52,5 +52,5 @@ def log_variables(command: str, names: Collection[str], used: Collection[str]) -
 def _means_unset(name: str, value: str) -> bool:
     if name == "port" and "://" in value:  # Kubernetes sets FEV_PORT=tcp://... if there is a Service called fev
         return True
-    # Compose passes on a variable that isn't set as an empty one. That must not switch the keys off.
+    # Compose passes an unset variable as an empty one. An empty FEV_API_KEY_FILE still counts, or auth would be off.
     return not value.strip() and name != "api_key_file"
