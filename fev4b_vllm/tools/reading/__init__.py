@@ -1,1 +1,1 @@
-"""A file, as people save it, to rows."""
+"""Reads rows from files as people save them: text tables, JSON, Parquet and workbooks."""

@@ -1,4 +1,4 @@
-"""Arrow's dates and times as text. pyarrow writes the ordinary ones, but wraps or gives up on those far away."""
+"""Arrow's dates and times as text. pyarrow formats ordinary ones, but overflows or fails on distant ones."""
 
 import re
 from typing import Any
@@ -44,7 +44,7 @@ def texts(array: Any) -> list[str | None]:
 
 
 def int96(in_milliseconds: Any, in_nanoseconds: Any) -> list[str | None]:
-    """Spark's and Hive's timestamps. One reading has the range, and the other, which wraps around, the last digits."""
+    """Spark's and Hive's timestamps. Milliseconds give the range, and nanoseconds, which overflow, the last digits."""
     found = texts(in_nanoseconds)
     for index, (coarse, fine) in enumerate(zip(_counts(in_milliseconds), _counts(in_nanoseconds), strict=True)):
         if coarse is not None and fine // 10**6 != coarse:
@@ -57,7 +57,7 @@ def interval(months: int, days: int, milliseconds: int) -> str:
 
 
 def period(ordinal: int, frequency: str) -> str:
-    """As pandas prints it. Reading Parquet doesn't need pandas, so it may not be installed."""
+    """Formats a period as pandas does. pandas may not be installed, since reading Parquet doesn't need it."""
     unit, _, anchor = re.sub(r"^\d+", "", frequency).partition("-")
     if unit in ("Y", "A"):
         return str(1970 + ordinal)
@@ -82,7 +82,7 @@ def _counts(array: Any) -> list[Any]:
 
 
 def _infinity(count: int, bits: int) -> str | None:
-    """As DuckDB stores it."""
+    """DuckDB stores plus and minus infinity as the largest integer and its negative."""
     return "-" * (count < 0) + "infinity" if abs(count) == 2 ** (bits - 1) - 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Arrow's arrays as JSON's values. None goes through Python's own dates, which hold less than Parquet's."""
+"""Converts Arrow arrays to JSON values. It avoids Python's date types, which hold less than Parquet's."""
 
 import base64
 import json
@@ -44,7 +44,7 @@ def values(array: Any, field: Any, twin: Any, parquet_types: Iterator[str]) -> l
 
 
 def _extension(field: Any) -> tuple[str, bytes]:
-    """Its name and parameters. They stay in the metadata unless a library, such as pandas, has registered the type."""
+    """An extension type's name and parameters. They are in the metadata unless a library has registered the type."""
     if isinstance(field.type, pyarrow.ExtensionType):
         return field.type.extension_name, field.type.__arrow_ext_serialize__()
     metadata = field.metadata or {}
@@ -74,7 +74,7 @@ def _spans(array: Any) -> Iterator[tuple[int, int]]:
 
 
 def _map(entries: list[dict[str, Any]]) -> Any:
-    """An object, unless a key repeats."""
+    """A map becomes an object, or a list of key-value pairs if a key repeats."""
     pairs = [tuple(entry.values()) for entry in entries]
     members = {key if isinstance(key, str) else dumps(key): value for key, value in pairs}
     return members if len(members) == len(pairs) else [{"key": key, "value": value} for key, value in pairs]

@@ -19,19 +19,19 @@ _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 
 @dataclass
 class _Survey:
-    """One reading of the whole file."""
+    """What one pass over the whole file found, with one dialect."""
 
     header: list[str] = field(default_factory=list)
     widths: Counter[int] = field(default_factory=Counter)  # rows, by their number of cells
-    filled: Counter[int] = field(default_factory=Counter)  # by the same number: how far any such row is filled
-    spanning_cells: int = 0  # that hold a line break
+    filled: Counter[int] = field(default_factory=Counter)  # by number of cells, the largest filled width
+    spanning_cells: int = 0  # cells that hold a line break
     first_spanning_line: int = 0
     broken_quoting: str | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def width(self) -> int:
-        """The cells of a sound row. The header and the rows may differ in the separators at their ends."""
+        """The number of cells in a valid row. The header and the rows may differ in their trailing separators."""
         named, written = filled_width(self.header), len(self.header)
         if len(self.widths) == 1 and max(self.widths) > written >= max(self.filled.values()):
             return max(self.widths)
@@ -107,7 +107,7 @@ class DelimitedReader:
         if as_quoted.broken_quoting:
             return not as_text.misfits
         if as_text.misfits == as_quoted.misfits:
-            return not shows_quoting and as_text.width <= as_quoted.width  # wider, it has split a quoted tab
+            return not shows_quoting and as_text.width <= as_quoted.width  # if wider, a quoted tab was split
         return as_text.misfits < as_quoted.misfits
 
     def _survey(self, dialect: Dialect) -> _Survey:
@@ -127,6 +127,6 @@ class DelimitedReader:
         return survey
 
     def _records(self, dialect: Dialect) -> Iterator[Record]:
-        """From the header on."""
+        """The file's records, from the header on."""
         records = dialect.all_records(read_lines(self._path, self._settings.encoding))
         return dropwhile(lambda record: not filled_width(record[1]), records)

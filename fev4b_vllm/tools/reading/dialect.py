@@ -1,4 +1,4 @@
-"""Where a text table's header is, and what separates its cells. Users' text, which is full of commas, has no say."""
+"""Finds a text table's header and delimiter. The header decides, because users' text is full of commas."""
 
 import csv
 import re
@@ -23,7 +23,7 @@ class Dialect:
     delimiter: str
     first_line: int = 1
     spaced: bool = False  # a space follows each delimiter
-    quotes: bool = True  # they enclose cells, and aren't just text
+    quotes: bool = True  # quotes enclose cells, and aren't just text
     titles: int = 0  # rows above the header
 
     def records(self, lines: Iterable[str]) -> Iterator[Record]:
@@ -49,7 +49,7 @@ class Dialect:
 
 
 def find_dialect(lines: Iterable[str], wanted: Sequence[str]) -> Dialect:
-    """The one whose header has the wanted columns. If none has, the one that gives the first row most cells."""
+    """The dialect whose header has the wanted columns, or else the one that gives the first row the most cells."""
     head = list(islice(lines, _HEAD_LINES))
     hint = _EXCELS_HINT.fullmatch(head[0])
     dialects = [Dialect(hint[1], 2), Dialect(_NO_DELIMITER, 2)] if hint else map(Dialect, _DELIMITERS)
@@ -75,7 +75,7 @@ def _with_header(dialect: Dialect, head: list[str], wanted: Sequence[str]) -> Di
 
 
 def _merit(dialect: Dialect, head: list[str]) -> tuple[bool, bool, int, float, int]:
-    """Any text can be read as one column, so several columns win, unless the rows belie a header under a title."""
+    """A sort key. Any text fits one column, so several win, unless most rows don't fit a header under a title."""
     width, *widths = (len(cells) for _, cells in dialect.records(head))
     fitting = widths.count(width) / len(widths) if widths else 0
     is_convincing = width > 1 and (not dialect.titles or fitting > 0.5)

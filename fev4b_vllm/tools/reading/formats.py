@@ -27,7 +27,7 @@ _MARKUP = re.compile(r"<(\?xml|!doctype|html)", re.IGNORECASE)
 
 
 def reader_for(path: Path, settings: InputSettings, wanted: Sequence[str]) -> Reader:
-    """`wanted` are columns that a table's header must have."""
+    """`wanted` names the columns that a table's header must have."""
     with open_bytes(path) as stream:
         head = stream.read(_HEAD_BYTES)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -51,7 +51,7 @@ def reader_for(path: Path, settings: InputSettings, wanted: Sequence[str]) -> Re
 
 
 def reader_for_part(path: Path, settings: InputSettings, partition: Mapping[str, str | None]) -> Reader:
-    """For a file in a folder."""
+    """The reader for one file of a folder. Only Parquet is allowed there."""
     with open_bytes(path) as stream:
         if stream.read(len(_PARQUET)) != _PARQUET:
             raise InputError(f"{path} is not Parquet. A folder is read as one table only if all its files are.")

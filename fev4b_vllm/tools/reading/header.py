@@ -1,4 +1,4 @@
-"""The header of a table or a sheet, which titles may stand above."""
+"""The header of a table or a sheet. Title rows may come before it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, repeat
@@ -58,7 +58,7 @@ class Header:
 
 
 class Body:
-    """What lies under a header, without empty rows and without the headers of files that were joined to it."""
+    """The rows under a header. Skips empty rows, and the repeated headers of concatenated files."""
 
     def __init__(self, header: Cells, file: object, unit: str) -> None:
         self._header = [_bare(cell) for cell in header[: filled_width(header)]]
@@ -68,7 +68,7 @@ class Body:
 
     @property
     def notes(self) -> list[str]:
-        """On the records that were read so far."""
+        """Notes for the user on the records that were read so far."""
         return list(self._notes.values())
 
     def records(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -98,7 +98,7 @@ class Body:
 
 
 def filled_width(cells: Cells) -> int:
-    """Up to the last cell that holds anything. Zero for an empty row."""
+    """The number of cells up to the last non-blank one. Zero for an empty row."""
     width = len(cells)
     while width and not cells[width - 1].strip():
         width -= 1
@@ -106,7 +106,7 @@ def filled_width(cells: Cells) -> int:
 
 
 def find_header(rows: Sequence[Cells], wanted: Sequence[str]) -> int | None:
-    """Which of the first rows that aren't empty has the wanted columns, and nothing but titles above it."""
+    """The index of the header among the non-empty rows: it has the wanted columns, and only titles above it."""
     candidates = [
         index
         for index, cells in enumerate(rows[: MAX_TITLES + 1])
@@ -123,7 +123,7 @@ def _names(header: Cells) -> list[str]:
 
 
 def _bare(cell: str) -> str:
-    """A joined file brings its byte-order mark along, and the quotes behind that then count as text."""
+    """Strips a concatenated file's byte-order mark, and the quotes after it, which the parser took for text."""
     return (cell[1:].strip('"') if cell.startswith("\ufeff") else cell).strip()
 
 

@@ -30,7 +30,7 @@ class InputFile:
             self.notes.append(f"{path}: Its {len(self._files)} files were read as one, in the order of their names.")
 
     def rows(self) -> Iterator[Row]:
-        """Those of a folder are numbered through."""
+        """A folder's rows are numbered consecutively across its files."""
         count = 0
         with self._unchanged():
             for file, reader in zip(self._files, self._readers, strict=True):
@@ -56,7 +56,7 @@ class InputFile:
         try:
             yield
         except Exception:
-            self._require_unchanged()  # then that is the cause
+            self._require_unchanged()  # if the file changed, report that as the cause
             raise
         self._require_unchanged()
 

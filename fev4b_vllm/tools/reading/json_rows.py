@@ -19,7 +19,7 @@ _BETWEEN_MEMBERS = re.compile(r"[\s,]*")
 
 
 class Number(float):
-    """Remembers how it was written, which a float can't always repeat."""
+    """A float that remembers its original text, which `repr` can't always reproduce."""
 
     written: str
 
@@ -30,7 +30,7 @@ class Number(float):
 
 
 def finite(number: float) -> float | str | None:
-    """JSON has no other numbers. NaN is how Python and pandas write a missing value."""
+    """JSON has only finite numbers. NaN, which pandas writes for a missing value, becomes None, and infinity text."""
     return number if math.isfinite(number) else None if math.isnan(number) else json.dumps(number)
 
 
@@ -48,7 +48,7 @@ def dumps(value: Any) -> str:
 
 
 def as_text(value: Any) -> str:
-    """As a table's cell would hold it."""
+    """The value as a table's cell would hold it."""
     return "" if value is None else value if isinstance(value, str) else dumps(value)
 
 
@@ -93,7 +93,7 @@ class JsonArrayReader:
 
 
 def _members(text: str) -> Iterator[str]:
-    """The text of each, so that a fault such as a repeated key costs only its own row."""
+    """Yields the text of each array member, so that a fault such as a repeated key fails only its own row."""
     decoder = json.JSONDecoder(parse_int=str)
     document, end = decoder.decode(text), text.find("[") + 1
     if not isinstance(document, list):

@@ -22,7 +22,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def read_lines(path: Path, encoding: str) -> Generator[str]:
-    """With their endings, which only \\n and \\r make."""
+    """Yields lines with their endings. Only \\n and \\r end a line."""
     try:
         yield from _decoded(path, encoding, "strict")
     except UnicodeDecodeError:

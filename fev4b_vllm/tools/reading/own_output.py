@@ -11,14 +11,14 @@ from fev4b_vllm.tools.reading import json_rows
 
 JSON_COLUMNS = "fev_json_columns"  # names the cells of its row that hold an object or an array, and not just text
 
-_STRUCTURED = ("request", "questions", "labels", "expected", *MEDIA_FIELDS)  # which need no such mention
+_STRUCTURED = ("request", "questions", "labels", "expected", *MEDIA_FIELDS)  # parsed even if not listed there
 _FORMULA = re.compile(r"'*([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _NUMBER = re.compile(r"[+-](\d+([.,]\d+)*|[.,]\d+)([eE][+-]?\d+)?%?")
 _OF_MISTAKES = {"line", "question", "answer", "probability", "failure"}  # columns of eval's list
 
 
 def guarded(text: str) -> str:
-    """Text that only looks guarded gets a `'` too, or reading it again would take its own."""
+    """Puts `'` before a formula. Text that already looks guarded gets one too, or reading would strip its own `'`."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
@@ -31,7 +31,7 @@ def without_guards(text: str) -> str:
 
 
 def is_own(header: Iterable[str]) -> bool:
-    """By the names alone, which survive when a spreadsheet saves the file again."""
+    """Whether batch or eval wrote this table. Only column names count, since they survive a spreadsheet's save."""
     names = {name.strip().lower() for name in header}
     questions = (name.removesuffix(".answer") for name in names if name.endswith(".answer"))
     has_answers = any(f"{question}.probability" in names or f"{question}.noul" in names for question in questions)

@@ -1,4 +1,4 @@
-"""Parquet, with its values as JSON's."""
+"""Reads Parquet rows as JSON values."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ class ParquetReader:
     notes = ()
 
     def __init__(self, path: Path, partition: Mapping[str, str | None]) -> None:
-        """`partition` has the columns that the names of its folders give a part."""
+        """`partition` has the extra columns that come from folder names, such as `year=2026`."""
         self._path, self._partition = path, partition
 
     def rows(self) -> Iterator[Row]:
@@ -63,7 +63,7 @@ def _open(stream: IO[bytes], int96_unit: str) -> Any:
 
 
 def _batches(file: Any) -> Iterator[Any]:
-    for group in range(file.num_row_groups):  # across two, pyarrow can't read categories within a list or a struct
+    for group in range(file.num_row_groups):  # pyarrow can't read nested categories across two row groups
         yield from file.iter_batches(_BATCH_ROWS, [group], use_threads=False)
 
 
@@ -78,7 +78,7 @@ def _range_index(schema: Any, rows: int) -> dict[str, Iterator[int]]:
 
 
 def _class_names(schema: Any) -> dict[str, tuple[str, ...]]:
-    """By column, as Hugging Face's `datasets` records them."""
+    """Each column's class names, as Hugging Face's `datasets` records them."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):  # there are none, or in a form unknown to us
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {

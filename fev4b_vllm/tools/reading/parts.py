@@ -12,7 +12,7 @@ _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
 def parts_of(folder: Path) -> list[Path]:
-    """In the order of their names."""
+    """The folder's data files, sorted by path."""
     if not (parts := sorted(_files(folder), key=os.fspath)):
         raise InputError(f"{folder} is a folder without Parquet files.")
     return parts

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-BYTES_PREFIX = "data:application/octet-stream;base64,"  # of a value that isn't text
-CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")  # which no text holds
+BYTES_PREFIX = "data:application/octet-stream;base64,"  # starts the text that stands for a binary value
+CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")  # bytes that never occur in text
 
 
 class ClassNumber(int):
-    """A value of a column whose file names its classes."""
+    """A class label stored as a number, with the class names from the file's metadata."""
 
     names: tuple[str, ...]
 
@@ -37,7 +37,7 @@ class Reader(Protocol):
         """What the user should know about how the file was read."""
 
     def rows(self) -> Iterator[Row]:
-        """A fault within one row becomes that row's error. One that blurs where rows end is raised."""
+        """A fault within one row becomes that row's error. One that makes row boundaries unclear is raised."""
 
 
 def find_key(keys: Iterable[str], wanted: str) -> str | None:

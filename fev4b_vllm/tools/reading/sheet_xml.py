@@ -23,9 +23,9 @@ class SheetXml:
         self._edited: bytes | None = None
 
     def close_gaps(self, where: str) -> list[int] | None:
-        """Takes out the empty rows and columns if they are many, and then gives the numbers that the others had.
+        """Removes the empty rows and columns if they are many, and then returns the other rows' original numbers.
 
-        calamine needs 32 bytes for each place between a sheet's corners, and aborts the process if it can't get them.
+        calamine allocates 32 bytes for each cell of a sheet's bounding box, and aborts the process if that fails.
         """
         xml, used_columns, used_rows, cells = self._read(), set(), set(), 0
         for cell in _CELL.finditer(xml):
@@ -56,7 +56,7 @@ class SheetXml:
         return list(map(int, rows))
 
     def unformat_impossible_dates(self) -> bool:
-        """Leaves negative and huge numbers without their format. False if there are none."""
+        """Removes the format from negative and huge numbers, which can't be dates. False if there are none."""
         self._edited, count = _STYLE_OF_NO_DATE.subn(b"", self._read())
         return count > 0
 

@@ -51,7 +51,7 @@ class WorkbookReader:
 
 
 def _with_gaps(last: int, rows: _Sheet) -> Iterator[Record]:
-    """One empty row stands for each run of them."""
+    """Yields the rows, with one empty row for each gap in their numbers."""
     for number, cells in rows:
         if number > last + 1:
             yield last + 1, []
