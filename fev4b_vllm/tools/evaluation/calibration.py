@@ -1,4 +1,4 @@
-"""One temperature for all questions, as the server has one: fitted on one part of the rows, tried on the other."""
+"""Fits one temperature for all questions, as the server has only one, and tests it on held-out rows."""
 
 import math
 import statistics
@@ -13,7 +13,7 @@ from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.tools.evaluation.metrics import MIN_PROBABILITY, Outcome
 
 LOWEST, HIGHEST = 0.01, 100.0
-FLATTEST = 10.0  # to recommend; a higher one would wipe out the answers to the server's other questions
+FLATTEST = 10.0  # the highest to recommend; more would flatten the answers to the server's other questions
 FEWEST_TO_TEST = 30  # answers; a few that happen to be right would favour any sharper temperature
 _ONE_SIDED_Z = statistics.NormalDist().inv_cdf(0.95)
 _HALVINGS = 40
@@ -22,7 +22,7 @@ _Group = tuple[NDArray[np.float64], NDArray[np.float64]]  # the logits of each r
 
 
 def fit_temperature(outcomes: Sequence[Outcome]) -> float | None:
-    """The one with the lowest NLL, up to HIGHEST. None if the NLL falls on below LOWEST, as without a mistake."""
+    """The temperature with the lowest NLL, up to HIGHEST. None if it is below LOWEST, as when no answer is wrong."""
     groups = _by_option_count(outcomes)
     # The NLL is convex in 1/T, so its slope crosses zero once.
     low, high = LOWEST, HIGHEST
@@ -65,7 +65,7 @@ def _by_option_count(outcomes: Sequence[Outcome]) -> list[_Group]:
 
 
 def _slope(groups: Sequence[_Group], temperature: float) -> float:
-    """Of the NLL by 1/T: the expected logit less the label's. Above zero, the answers are too sure."""
+    """The NLL's derivative by 1/T: the expected logit minus the label's. Positive means overconfident answers."""
     slope = 0.0
     for logits, of_label in groups:
         weights = np.exp((logits - logits.max(axis=1, keepdims=True)) / temperature)

@@ -1,4 +1,4 @@
-"""A file's rows, each with its request, its labels and at last its answers."""
+"""A file's rows, each with its request, its labels and, once asked, its answers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

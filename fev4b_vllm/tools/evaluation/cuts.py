@@ -10,14 +10,14 @@ from fev4b_vllm.tools.evaluation.thresholds import curve
 
 
 def precision_curve(outcomes: Sequence[Outcome]) -> list[Point]:
-    """From the highest cut down."""
+    """The precision at each cut, from the highest cut down."""
     if not any(map(_is_true, outcomes)):
         return []
     return curve((outcome.distribution["true"], _is_true(outcome)) for outcome in outcomes if outcome.distribution)
 
 
 def recall_curve(outcomes: Sequence[Outcome]) -> list[Point]:
-    """From the lowest cut up. No cut finds a row whose request failed."""
+    """The recall at each cut, from the lowest cut up. A true row whose request failed counts as missed."""
     true = list(filter(_is_true, outcomes))
     return [replace(point, rows=len(true)) for point in reversed(precision_curve(true))]
 

@@ -17,8 +17,8 @@ from fev4b_vllm.tools.evaluation.metrics import wilson_interval
 
 CONFIDENCE = 0.95
 _RISK = 1 - CONFIDENCE
-_THIN = 3  # times the fewest rows that can pass
-_Z_OF_A_START = 2.33  # a start has about a fifth of the risk
+_THIN = 3  # a result is thin if it has fewer than this many times the fewest rows that can pass
+_Z_OF_A_START = 2.33  # z for 1%, since each starting point gets about a fifth of the 5% risk
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Point:
 @dataclass(frozen=True)
 class Finding:
     verdict: Literal["reached", "too few rows", "unreachable", "missed with repeats"]
-    threshold: float | None = None  # that reaches the target
-    best: float | None = None  # in its place, the threshold with the highest rate that the rows support
+    threshold: float | None = None  # the threshold that reaches the target
+    best: float | None = None  # if none does, the threshold with the highest rate that the rows support
     rows_needed: int | None = None
     is_thin: bool = False  # the threshold rests on so few rows that it is often a lucky one
 
@@ -46,8 +46,8 @@ class Finding:
 def find_threshold(points: Sequence[Point], target: float, rows: int, with_repeats: Sequence[Point] = ()) -> Finding:
     """`points` go from the safest threshold to the most useful one. They come from `rows` distinct messages.
 
-    The test counts each message once. A frequent one could still spoil real traffic, so the target must also be met
-    by the points `with_repeats`.
+    The test counts each message once. A frequent message with a wrong answer could still spoil real traffic, so the
+    points `with_repeats` must meet the target too.
     """
     if not points:
         return Finding("too few rows")
@@ -58,7 +58,7 @@ def find_threshold(points: Sequence[Point], target: float, rows: int, with_repea
             return Finding("reached", _shortened(chosen, with_repeats or points), is_thin=is_thin)
         return Finding("missed with repeats", best=_shortened(passing[-1], with_repeats))
 
-    # By the low end of the interval, so that a few lucky rows at the top don't pass for the best.
+    # Rank by the interval's lower end, so that a few lucky rows at the top don't look like the best threshold.
     best = max(points, key=lambda point: wilson_interval(point.correct, point.rows)[0])
     reaching = [point for point in points if point.rate >= target]
     has_a_long_run = any(point.rows >= _fewest(target) for point in reaching)
@@ -69,9 +69,9 @@ def find_threshold(points: Sequence[Point], target: float, rows: int, with_repea
 
 
 def _passing(points: Sequence[Point], target: float) -> Iterator[Point]:
-    """Each start gets an equal share of the risk. A threshold that passes hands its risk on; one that fails loses it.
+    """Yields the points that pass. Each start adds an equal share of alpha (`risk`), which carries on until a failure.
 
-    So the chance that any threshold passes without reaching the target is at most the whole risk.
+    So the chance that any threshold passes without reaching the target is at most the total alpha.
     """
     starts = _starts(points[-1].rows, target)
     share, risk = _RISK / len(starts), 0.0
@@ -86,7 +86,7 @@ def _passing(points: Sequence[Point], target: float) -> Iterator[Point]:
 
 
 def _starts(rows: int, target: float) -> list[int]:
-    """Numbers of rows, from the fewest that can pass without a mistake up to all. Each is about twice the last."""
+    """The row counts at which testing starts: from the fewest that can pass, roughly doubling, up to all rows."""
     shares = next(shares for shares in count(1) if _fewest(target, shares + 1) * 2**shares > rows)
     return [round(start) for start in np.geomspace(_fewest(target, shares), rows, shares)]
 
@@ -110,7 +110,7 @@ def _exceeds(point: Point, target: float, risk: float) -> bool:
 
 
 def _shortened(point: Point, points: Sequence[Point]) -> float:
-    """Its threshold rounded down to four digits, or to as many as it takes to keep the next row out."""
+    """The point's threshold, rounded down to four digits, or to as many as it takes to exclude the next row."""
     below = max((each.threshold for each in points if each.threshold < point.threshold), default=-1.0)
     exact = Decimal(repr(point.threshold))
     leading_zeros = -min(exact, 1 - exact).adjusted() - 1  # near 0 and near 1, answers crowd

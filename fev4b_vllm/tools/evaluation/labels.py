@@ -26,7 +26,7 @@ class _Numbered:
 
     value: Any
     row: Row
-    labels: Labels  # of that row
+    labels: Labels  # that row's labels, to which the level is added
 
     @property
     def number(self) -> float:
@@ -35,7 +35,7 @@ class _Numbered:
 
 @dataclass(frozen=True)
 class _Level:
-    """A score's label whose format says how it counts."""
+    """A score's label that is known to be a level's index, counted from 0."""
 
     index: int
 
@@ -84,7 +84,7 @@ class LabelReader:
         return {name: value for name, value in given.items() if value is not None and str(value).strip()}
 
     def _class(self, name: str, question: Question, number: ClassNumber) -> Any:
-        """Its name counts, unless the question knows none of the names. A negative number means no label."""
+        """Returns the class's name, or its number if the question knows none of the names. Negative means no label."""
         if not 0 <= number < len(number.names):
             return None if number < 0 else int(number)
         key = name, tuple(option_names(question)), number.names
@@ -98,7 +98,7 @@ class LabelReader:
         return number.names[number] if self._goes_by_name[key] else int(number)
 
     def _within_questions(self, row: Row, questions: Mapping[str, Question]) -> dict[str, Any]:
-        """Fev's training format, whose levels count from 0."""
+        """Reads the labels inside the row's questions, as in Fev's training format. Its levels count from 0."""
         own = request_fields(row.fields).get("questions")
         given = {}
         for name, question in own.items() if isinstance(own, dict) else ():
@@ -109,7 +109,7 @@ class LabelReader:
         return given
 
     def _scale(self, name: str, levels: Sequence[str], members: Sequence[_Numbered]) -> Mapping[float, int]:
-        """From a label's number to its level: by counting, or by the number in the level's own text."""
+        """Maps a label's number to its level, either by position or by the number in the level's own text."""
         numbers = {member.number for member in members}
         counted = {float(level + (self._first_level or 0)): level for level in range(len(levels))}
         own = _own_numbers(levels)
@@ -141,7 +141,7 @@ def _goes_by_name(question: Question, names: Sequence[str]) -> bool:
         return True
     if isinstance(question, Score):
         return all(_NUMBER.fullmatch(name.strip()) for name in names)  # such as stars, of which some may be missing
-    # Options that count from 1 would take each number for its neighbour. By name, that is an error.
+    # If the options count from 1, class numbers would be off by one. Going by name reports that as an error.
     return isinstance(question, Choice) and any(str(number) not in question.criteria for number in range(len(names)))
 
 

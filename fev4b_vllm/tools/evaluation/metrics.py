@@ -38,7 +38,7 @@ class Outcome:
 
     @property
     def probability(self) -> float:
-        """Of the top answer, and 0 for a failed request."""
+        """The top answer's probability, or 0 for a failed request."""
         return 0.0 if self.answer is None else self.distribution[self.answer]
 
     @property
@@ -99,7 +99,7 @@ def in_class_order(names: Iterable[str]) -> list[str]:
 
 
 def accuracy(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """With the baseline: the accuracy of always answering the most common label of these rows."""
+    """The accuracy and its baseline, which is the accuracy of always answering these rows' most common label."""
     if not outcomes:
         return dict.fromkeys(("accuracy", "accuracy_interval", "baseline", "majority_class", "beats_baseline"))
     labels = Counter(outcome.label for outcome in outcomes)
@@ -137,10 +137,10 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 
 def paired(first: Sequence[bool], second: Sequence[bool]) -> dict[str, Any]:
-    """The second's accuracy less the first's, on the same rows, with Bonett and Price's 95% interval."""
+    """The second's accuracy minus the first's, on the same rows, with Bonett and Price's 95% interval."""
     pairs, count = Counter(zip(first, second, strict=True)), len(first)
     lost, won = pairs[True, False], pairs[False, True]
-    # One row added to either kind keeps the interval honest where few rows differ.
+    # Adding one row to each count keeps the interval's coverage when few rows differ.
     worse, better = (lost + 1) / (count + 2), (won + 1) / (count + 2)
     half = _Z95 * math.sqrt((worse + better - (better - worse) ** 2) / (count + 2))
     return {

@@ -1,4 +1,4 @@
-"""The wrong answers as a file, surest first: where a label is wrong, it is usually near the top."""
+"""Saves the wrong answers, most confident first, because wrong labels are usually among those."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +10,7 @@ from fev4b_vllm.tools.evaluation.run import Evaluation
 from fev4b_vllm.tools.reading.json_rows import dumps
 from fev4b_vllm.tools.reading.own_output import JSON_COLUMNS, json_columns
 
-_FINDINGS = ("line", "question", "label", "answer", "probability", "failure")  # `own_output` knows the file by these
+_FINDINGS = ("line", "question", "label", "answer", "probability", "failure")  # `own_output` detects these columns
 
 
 def save_mistakes(path: Path, evaluation: Evaluation, has_structured_states: bool) -> None:

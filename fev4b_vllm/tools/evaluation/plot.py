@@ -74,5 +74,5 @@ def _findings(figures: Figures, is_cut: bool) -> list[Figures]:
 def _mark(axes: Axes, threshold: float | None, x: float | None, y: float | None, colour: Any) -> None:
     if threshold is not None and x is not None and y is not None:
         axes.plot([x], [y], "D", color=colour, markeredgecolor="black", zorder=3)
-        offset = (0, -16 if len(axes.texts) % 2 else 8)  # in turns, since neighbours would cover each other
+        offset = (0, -16 if len(axes.texts) % 2 else 8)  # alternate, so that neighbouring labels don't overlap
         axes.annotate(in_full(threshold), (x, y), offset, textcoords="offset points", ha="center", color=colour)

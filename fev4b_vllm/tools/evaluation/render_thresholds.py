@@ -104,7 +104,7 @@ def _cautions(flag: Flag, figures: Figures) -> Iterator[str]:
         names = ("flagged", "recall", "precision") if flag.is_cut else ("automated", "accuracy")
         shown = ", ".join(f"{name} {whole[name]:.4f}" for name in names if whole[name] is not None)
         yield f"with the repeats counted: {shown}."
-    # A cut for a recall is always found if there are enough rows, so that luck doesn't select it.
+    # Recall needs no such warning: with enough rows some cut always reaches it, so finding one isn't luck.
     if figures.get("rests_on_few_rows") and flag.figure != "recall":
         yield "this rests on few rows, and such results are often lucky ones. Confirm it on more rows."
 

@@ -36,8 +36,8 @@ def distinct_by_question(cases: Sequence[Case], questions_of: Callable[[Case], I
 
 
 def _drawn(copies: list[Case], question: str) -> Case:
-    """By lot, but the same in any order of the file. The most common label would hide the noise in the labels."""
+    """Picks a copy pseudo-randomly, whatever the file's order. Taking the majority label would hide label noise."""
     if len(copies) == 1:
         return copies[0]
     ordered = sorted(copies, key=lambda case: (exact_hash(case.request.state), case.labels.get(question, "")))
-    return ordered[(copies[0].message_hash >> 1) % len(copies)]  # the lowest bit chooses the half
+    return ordered[(copies[0].message_hash >> 1) % len(copies)]  # the lowest bit decides `held_out`

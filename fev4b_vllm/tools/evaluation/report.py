@@ -22,7 +22,7 @@ from fev4b_vllm.tools.settings import EvalSettings
 
 Report = dict[str, Any]
 
-_ROUNDING = 1e-12  # a temperature recomputes even the probabilities that it doesn't move
+_ROUNDING = 1e-12  # scaling adds rounding error even to probabilities that shouldn't change
 
 
 def report(evaluation: Evaluation, settings: EvalSettings) -> Report:
@@ -37,7 +37,7 @@ def report(evaluation: Evaluation, settings: EvalSettings) -> Report:
 
 
 def parts(whole: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """One for each run."""
+    """The report's part for each run."""
     return [whole, whole["second"]] if "second" in whole else [whole]
 
 
@@ -163,7 +163,7 @@ def _flips(run: Run) -> Report:
 
 
 def _paired(first: Run, second: Run) -> Report:
-    """Both have the same rows, and so a shared question has the same messages in the same order."""
+    """Compares two runs row by row. They have the same rows, so a shared question's messages are in the same order."""
     return {
         name: paired([outcome.correct for outcome in outcomes], [outcome.correct for outcome in second.outcomes[name]])
         for name, outcomes in first.outcomes.items()

@@ -38,8 +38,8 @@ class Run:
     asked: QuestionsFile | None
     cases: list[Case]
     reversed_cases: list[Case] = field(default_factory=list)  # with --check-order: one for each case with a choice
-    unanswered: list[dict[str, object]] = field(default_factory=list)  # rows of batch's that are no labelled request
-    name: str | None = None  # what sets it apart, if there are two runs
+    unanswered: list[dict[str, object]] = field(default_factory=list)  # failed batch rows that are no valid case
+    name: str | None = None  # its questions file or its model, if there are two runs
     model: str | None = None
     temperature: float | None = None  # the --temperature that was in force, if that is known
 
@@ -57,12 +57,12 @@ class Run:
 
     @cached_property
     def outcomes(self) -> dict[str, list[Outcome]]:
-        """One for each message, by question. Read it only once the answers are there."""
+        """By question, one outcome for each distinct message. It is cached, so read it only once answers exist."""
         return {name: [case.outcome(name) for case in rows.cases] for name, rows in self.distinct.items()}
 
     @cached_property
     def with_repeats(self) -> dict[str, list[Outcome]]:
-        """One for each row, by question. Empty for a question without repeats."""
+        """By question, one outcome for each row. The list is empty for a question without repeats."""
         return {
             name: [case.outcome(name) for case in self.cases if name in case.labels] if rows.repeats else []
             for name, rows in self.distinct.items()
@@ -72,11 +72,11 @@ class Run:
 @dataclass(frozen=True)
 class Evaluation:
     runs: list[Run]
-    training_rows: list[TrainingRows]  # which no run holds
+    training_rows: list[TrainingRows]  # these rows were removed from the runs
 
     @property
     def unknown_overlays(self) -> list[str]:
-        """The names of the folders of those that answered, as far as no such folder was given."""
+        """The folder names of overlays that answered, but whose folders weren't given."""
         answered = (name for run in self.runs for name in _OVERLAY.findall(run.model or ""))
         return sorted(set(answered) - {each.folder.name for each in self.training_rows})
 
@@ -196,7 +196,7 @@ def _require_labels(source: Source, runs: Sequence[Run], settings: EvalSettings)
 
 
 def _labelled_types(runs: Sequence[Run]) -> dict[str, set[str]]:
-    """By question id. Rows may give one id several types."""
+    """The question types of each labelled question id. Different rows may give one id different types."""
     kinds: dict[str, set[str]] = defaultdict(set)
     for case in chain.from_iterable(run.cases for run in runs):
         for name in case.labelled():

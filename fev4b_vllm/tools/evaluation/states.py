@@ -7,7 +7,7 @@ from typing import Any
 
 
 def exact_hash(state: Any) -> str:
-    """As Fev's trainer lists its rows in adaptation.json."""
+    """The hash by which Fev's trainer lists its rows in adaptation.json."""
     text = json.dumps(state, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -29,7 +29,7 @@ def about(question: str, remark: str) -> str:
 
 
 def against_baseline(figures: Figures) -> str | None:
-    """None if the model beats it, or answered nothing."""
+    """A warning if the model doesn't clearly beat the baseline. None if it does, or if it answered nothing."""
     if figures["accuracy"] is None or figures["beats_baseline"]:
         return None
     always = f"always answering {figures['majority_class']!r}"
@@ -39,7 +39,7 @@ def against_baseline(figures: Figures) -> str | None:
 
 
 def in_full(number: float) -> str:
-    """For a number that the user may copy."""
+    """Writes all digits and no exponent, for a number that the user may copy into a flag."""
     return format(Decimal(repr(number)), "f")
 
 

@@ -35,7 +35,7 @@ class Flag:
         return values
 
     def value(self, settings: EvalSettings, question: str, kinds: set[str]) -> float | None:
-        """The question's own, or else the one for all questions."""
+        """The flag's value for this question, or else its value for all questions."""
         if self.is_cut and kinds != {"noul"}:
             return None
         values = dict(self.given(settings))
@@ -78,7 +78,7 @@ def check_flags(settings: EvalSettings, labelled: Mapping[str, set[str]]) -> Non
 def findings(
     settings: EvalSettings, question: str, outcomes: Sequence[Outcome], with_repeats: Sequence[Outcome]
 ) -> dict[str, Figures | None]:
-    """By each flag's key, or None if the flag isn't given for this question. `with_repeats` is empty without any."""
+    """Each flag's figures, or None if it isn't given for this question. `with_repeats` is empty if no row repeats."""
     kinds = {outcome.kind for outcome in outcomes}
     values = {flag: flag.value(settings, question, kinds) for flag in FLAGS}
     return {

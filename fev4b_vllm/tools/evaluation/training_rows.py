@@ -1,4 +1,4 @@
-"""The rows that an overlay was trained on, which would flatter it. Its adaptation.json lists them."""
+"""Finds the rows that an overlay was trained on, which would inflate its figures. adaptation.json lists them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -32,14 +32,14 @@ class _Adaptation(BaseModel):
 class TrainingRows:
     folder: Path
     is_listed: bool
-    matches: dict[int, str]  # which of MATCHES gave a row away, by the row's place among the cases
+    matches: dict[int, str]  # for each training row's index among the cases, which of MATCHES identified it
 
     @classmethod
     def among(cls, cases: Sequence[Case], folder: Path) -> Self:
         consumed = _read(folder / "adaptation.json")
         if consumed is None:
             return cls(folder, False, {})
-        # A copy in another case or spacing has another hash, but is no newer to the overlay.
+        # A copy that differs in case or spacing has another exact hash, but counts as a training row too.
         seen = {case.message_hash for case in cases if not consumed.states.isdisjoint(_hashes(case.request.state))}
 
         def match(case: Case) -> str | None:
