@@ -1,4 +1,4 @@
-"""Where overlays are served and --model names none, each row goes to the model that it names itself."""
+"""Routes each row to the model in its own `model` field, when overlays are served and --model chooses none."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,11 +7,11 @@ from fev4b_vllm.api.schema import DecisionRequest
 from fev4b_vllm.errors import InputError
 from fev4b_vllm.tools.target import Response, Target
 
-Aliases = Mapping[str, Sequence[str]]  # by each served model's own name, the default first
+Aliases = Mapping[str, Sequence[str]]  # keyed by each served model's primary name, the default model first
 
 
 def models_asked_for(asked: Iterable[str | None], served: Aliases) -> dict[str | None, str]:
-    """For each name that a row gives, the served model's own."""
+    """Maps each name that a row gives, which may be an alias, to the served model's primary name."""
     own_names: dict[str | None, str] = {None: next(iter(served))}
     own_names |= {alias: name for name, aliases in served.items() for alias in (name, *aliases)}
     found = {}

@@ -1,4 +1,4 @@
-"""HTTP to a System One server: its key, and patience with passing faults."""
+"""An HTTP client for a System One server. It sends the API key, and retries transient errors."""
 
 import asyncio
 import ipaddress
@@ -19,7 +19,7 @@ from fev4b_vllm.tools.table import printable
 
 WAITS = (0.5, 1.0, 2.0, 4.0)  # seconds before each further attempt
 _LONGEST_WAIT = 60.0
-_TIMEOUT = httpx.Timeout(300, connect=10)  # a job can outwait an interactive caller, and a timeout repeats the work
+_TIMEOUT = httpx.Timeout(300, connect=10)  # long, because nobody waits on one row, and a timeout repeats the work
 _SHOWN_CHARACTERS = 300
 
 _HOSTED_JEV = ("https", "api.typesafe.ai", 443)
@@ -28,7 +28,7 @@ _HOSTED_KEY = "TYPESAFE_API_KEY"
 
 @dataclass(frozen=True)
 class Reply:
-    status: int | None  # None if none came
+    status: int | None  # None if no response arrived
     headers: Mapping[str, str]
     document: Any  # None if it isn't JSON
     text: str
@@ -57,13 +57,13 @@ class Reply:
 
 
 def key_variable(url: httpx.URL, own: str) -> str:
-    """The paid service's key goes to that service alone."""
+    """The variable that holds the key for `url`. Hosted Jev's key is sent only to hosted Jev."""
     is_hosted = (url.scheme, url.host, url.port or 443) == _HOSTED_JEV
     return _HOSTED_KEY if is_hosted and (os.environ.get(_HOSTED_KEY) or not os.environ.get(own)) else own
 
 
 class Client:
-    """Follows no redirect, which would take the rows to another host."""
+    """Never follows a redirect, because that could send the rows to another host."""
 
     def __init__(self, url: str, own_key_variable: str) -> None:
         address = _parsed(url)
@@ -74,13 +74,13 @@ class Client:
         self._address = address
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._tls, self._cookies = httpx.create_ssl_context(), CookieJar()
-        # A client for each call under way. httpx's own pool takes time by the square of its connections, on each call.
+        # Each call in flight has its own client, because httpx's pool costs each call the square of its connections.
         self._idle = [self._new_client()]
         self._answers = 0
         self._in_flight: set[object] = set()
 
     async def send(self, path: str, body: Mapping[str, Any] | None = None) -> Reply:
-        """The first reply that is no passing fault, or else the last."""
+        """Retries transient errors. Returns the first other reply, or the last error once the retries are used up."""
         waits = list(WAITS)
         while True:
             answers_before = self._answers
@@ -128,7 +128,7 @@ class Client:
 
 
 def is_loopback(host: str) -> bool:
-    """Also 0.0.0.0, which a server prints as its address, and which leads to this host too."""
+    """Also true for 0.0.0.0, which a server prints as its address, and which reaches this host too."""
     with suppress(OSError):
         host = socket.inet_ntoa(socket.inet_aton(host))  # such as 127.1
     try:

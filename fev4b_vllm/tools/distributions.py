@@ -23,7 +23,7 @@ def distributions(request: DecisionRequest, response: Mapping[str, Any]) -> dict
 
 
 def distribution_of(name: str, question: Question, response: Mapping[str, Any]) -> Distribution:
-    """With options in the request's order, so that a tie goes the way that the server's does."""
+    """Keeps the options in the request's order, so that a tie is broken as the server breaks it."""
     try:
         answer = response["answers"][name]
         if isinstance(question, Noul):

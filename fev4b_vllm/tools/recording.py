@@ -18,7 +18,7 @@ _JSON_COLUMNS = ("request", "questions", "labels", "expected")  # which a table 
 
 
 class Recording:
-    """Where `batch` ran more than once, only its latest answers count, also for a row that it failed."""
+    """If `batch` ran on the file more than once, only the latest run counts, even for a row that failed in it."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -31,7 +31,7 @@ class Recording:
         asked = source.questions_file
         if asked and self._job.get("questions") not in (None, questions_digest(None), questions_digest(asked)):
             raise InputError(f"{source.file.path} holds the answers to other questions than those in {asked.path}.")
-        self._names: dict[str | None, set[str]] = {}  # of the models that answered, by the one that was asked
+        self._names: dict[str | None, set[str]] = {}  # for each requested model, the models that answered
 
     @property
     def exists(self) -> bool:
@@ -39,7 +39,7 @@ class Recording:
 
     @property
     def model(self) -> str | None:
-        """As far as the rows read so far, and the record beside the file, tell."""
+        """The model that answered, according to the `.resume` record or else the rows read so far."""
         if mixed := next((names for names in self._names.values() if len(names) > 1), None):
             raise InputError(f"{self._source.file.path} mixes the answers of several models: {sorted(mixed)}.")
         return self._job.get("model") or " + ".join(sorted(set().union(*self._names.values()))) or None
@@ -49,7 +49,7 @@ class Recording:
         return float(self._job["temperature"]) if "temperature" in self._job else None
 
     def restored(self, row: Row) -> Row:
-        """With the objects that a table holds as text, also where someone has edited them."""
+        """Parses the objects that a table holds as JSON text, even if someone has edited that text."""
         if not self._is_table:
             return row
         objects = {name: own_output.parsed(row.fields[name]) for name in _JSON_COLUMNS if name in row.fields}

@@ -1,4 +1,4 @@
-"""A System One server as a target: which model answers there, and whose fault a failure is."""
+"""A System One server as a target. Identifies its model, and tells a row's failure from the server's."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -24,7 +24,7 @@ class _Card(BaseModel):
     name: str
     description: str
     release_date: str
-    # Only with `identity` do these mean what they mean on our server.
+    # These fields are trusted only if `identity` is set, which shows that the server is ours.
     aliases: Any = ()  # another server's may have any shape
     numerics: str | None = None
     temperature: float | None = None
@@ -71,7 +71,7 @@ class _Remote:
         self._client = client
         self._url = url
         self._wanted = model
-        self._signature: str | None = None  # that each answer of a server of ours carries
+        self._signature: str | None = None  # the identity digest, which our servers send with each answer
         self._has_unsigned_answers = False
         self._has_changed = False
         self._answers_as: object = None
@@ -91,7 +91,7 @@ class _Remote:
         if reply.is_unreachable or reply.status in _NO_REQUEST_WOULD_DO or _blames_the_model_name(reply):
             raise self._lost(reply)
         if reply.status not in _REQUESTS_FAULT:
-            # A server that is gone, or fails whatever it is asked, must not be pinned on every row.
+            # If the server is gone or fails every request, stop the run, and don't mark every row as failed.
             await self._require_same_model()
             self._failures_in_a_row += not failed_before
             if self._failures_in_a_row > _FAILURES_IN_A_ROW:

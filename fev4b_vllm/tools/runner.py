@@ -1,4 +1,4 @@
-"""Works on several rows at once, and hands their results over in order, in constant memory."""
+"""Works on several rows at once, and passes their results to `take` in order, in constant memory."""
 
 import asyncio
 from collections import deque

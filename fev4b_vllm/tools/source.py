@@ -1,4 +1,4 @@
-"""The one way into all three tools: a file's rows as requests."""
+"""Turns a file's rows into requests, for all the tools."""
 
 import hashlib
 import json
@@ -56,9 +56,9 @@ def questions_digest(asked: QuestionsFile | None) -> str:
 
 
 class Source:
-    """Whole requests, or with --questions, rows that give a state each.
+    """A file of whole requests or, with --questions, of rows that each give a state.
 
-    It reads the whole file at once, so that a fault in it shows before any work starts.
+    The constructor scans the whole file, so that a fault in it shows before any work starts.
     """
 
     def __init__(self, path: Path, settings: InputSettings) -> None:
@@ -91,7 +91,7 @@ class Source:
 
     @property
     def _holds_requests(self) -> bool:
-        """A table does only if `batch` wrote it from whole requests."""
+        """A table holds requests only if `batch` wrote it from whole requests."""
         has_columns = not self.columns.keys().isdisjoint({"questions", "request"})
         return has_columns and (self.has_answer_columns or not self.file.is_table)
 
@@ -99,7 +99,7 @@ class Source:
         return map(self._with_earlier_misfit, self.file.rows()) if self._error_column else self.file.rows()
 
     def request(self, row: Row, asked: QuestionsFile | None = None) -> DecisionRequest:
-        """With the first --questions file, unless `asked` is another."""
+        """Uses the questions of `asked`, or else of the first --questions file, or else of the row itself."""
         if row.error:
             raise RequestFailed(row.error)
         try:
@@ -112,7 +112,7 @@ class Source:
             raise RequestFailed(str(error)) from None
 
     def checked_request(self, row: Row, asked: QuestionsFile | None = None) -> DecisionRequest:
-        """For a tool that stops at a bad row."""
+        """Like `request`, but a bad row raises InputError, which stops the tool."""
         try:
             return self.request(row, asked)
         except RequestFailed as error:
@@ -132,7 +132,7 @@ class Source:
             self._state(row)
 
     def asked_fields(self, fields: Mapping[str, Any]) -> list[Any]:
-        """All of a row that its request is made from."""
+        """The values of a row that its request is built from."""
         others = () if self.settings.state_column else ("request", "questions", *MEDIA_FIELDS)
         asks_a_model = bool(fields.get("questions"))
         return [
@@ -148,7 +148,7 @@ class Source:
             raise InputError(f"{self.file.path}: {count} columns are called {name!r}. Rename all but one.")
 
     def _with_earlier_misfit(self, row: Row) -> Row:
-        """In batch's output such a row has the right width, but its text may still be cut or shifted."""
+        """Keeps an earlier run's cell-count error. The row now has the right width, but may still be cut or shifted."""
         if row.error or not (misfit := _MISFIT.match(self._earlier_error(row))):
             return row
         advice = f"Once you have corrected the row, empty its {self._error_column!r}"
@@ -158,7 +158,7 @@ class Source:
         return as_text(row.fields.get(self._error_column or ""))
 
     def _given(self, row: Row) -> Mapping[str, Any]:
-        """A table has an empty cell for each key that a request lacked. An empty state that was answered was real."""
+        """Drops a table's empty cells, which stand for absent keys. An empty state stays if the row was answered."""
         if not self.file.is_table:
             return row.fields
         was_answered = not self._earlier_error(row)
@@ -204,7 +204,7 @@ class Source:
 
 
 def value_of(fields: Mapping[str, Any], column: str) -> Any:
-    """None if it is missing."""
+    """Finds the column as `find_key` does. None if the row lacks it."""
     key = column if column in fields else find_key(fields, column)
     return None if key is None else fields[key]
 
@@ -216,7 +216,7 @@ def request_fields(fields: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def model_of(row: Row) -> str | None:
-    """What a whole request names. In a row without questions, `model` is the user's data, such as a car's."""
+    """The model that a whole request names. In a row without questions, `model` is data, such as a car's model."""
     given = request_fields(row.fields)
     name = given.get("model") if isinstance(given.get("questions"), dict) else None
     return name if isinstance(name, str) and name else None

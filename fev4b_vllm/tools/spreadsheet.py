@@ -11,7 +11,7 @@ from fev4b_vllm.tools.reading.own_output import guarded, unguarded
 
 
 def header(names: Iterable[str]) -> str:
-    return "\ufeff" + line(map(written_name, names))  # without the mark, Excel misreads UTF-8
+    return "\ufeff" + line(map(written_name, names))  # without the BOM, Excel misreads UTF-8
 
 
 def line(values: Iterable[Any]) -> str:
@@ -22,7 +22,7 @@ def line(values: Iterable[Any]) -> str:
 
 
 def split_lines(stream: Iterable[str]) -> Iterator[str]:
-    """What `line` wrote, piece for piece. Within a cell, an odd number of quotes has gone by."""
+    """Yields each record that `line` wrote. A line break after an odd number of quotes is inside a cell."""
     pieces, quotes = [], 0
     for piece in stream:
         pieces.append(piece)

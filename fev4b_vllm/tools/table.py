@@ -14,4 +14,4 @@ def _cell(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)  # users' text must not steer the terminal
+    return text if text.isprintable() else repr(text)  # users' text must not send control codes to the terminal

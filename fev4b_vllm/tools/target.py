@@ -16,13 +16,13 @@ class Target(Protocol):
     identity: Identity
 
     async def decide(self, request: DecisionRequest, failed_before: bool = False) -> Response:
-        """Raises RequestFailed for one request's fault, and TargetLost where no request would do better.
+        """Raises RequestFailed if only this request is at fault, and TargetLost if every request would fail.
 
-        That a request which `failed_before` fails again says nothing about the target.
+        If a request that `failed_before` fails again, that doesn't count against the target.
         """
 
     async def confirm(self) -> None:
-        """Raises TargetLost unless all answers so far are known to be `identity`'s."""
+        """Raises TargetLost unless all answers so far are known to come from the model in `identity`."""
 
 
 # Opens one target for each model to ask. It takes every row's `model`, and reads those only if they choose a model.

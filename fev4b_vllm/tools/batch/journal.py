@@ -1,8 +1,8 @@
 """An output file that survives a kill, with a `.resume` record beside it.
 
-Rows are saved in the record before they are appended to the output. So a resumed run can prove that the output is its
-own, completes a half-written row, and never has to cut anything off. To change saved rows, it writes a draft in the
-same way, which then takes the output's place.
+The record is a write-ahead log: rows are saved there before they are appended to the output. So a resumed run can check
+that the output is its own and complete a half-written row, and never truncates. To change saved rows, a run writes a
+draft in the same way, and then replaces the output with it.
 """
 
 import hashlib
@@ -30,10 +30,10 @@ class Record(BaseModel):
 
     format: Literal["fev4b-batch-1"]
     job: dict[str, str] = {}  # a digest or a name for each thing that must not change
-    size: int = 0  # of the output, in bytes, without `pending`
+    size: int = 0  # the output's length in bytes, without `pending`
     sha256: str = hashlib.sha256().hexdigest()  # of those bytes
-    pending: str = ""  # what follows them; the output may have any prefix of it
-    rows: int = 0  # with those in `pending`
+    pending: str = ""  # the text that follows those bytes; any prefix of it may already be in the output
+    rows: int = 0  # including the rows in `pending`
     errors: int = 0
 
 
@@ -55,7 +55,7 @@ class Journal:
         self._load()
 
     def require(self, job: Mapping[str, str]) -> None:
-        """What the record doesn't name yet is taken as it is now."""
+        """Raises if a value differs from the recorded one. A name that the record lacks is added to it."""
         for name, value in job.items():
             if (before := self.record.job.setdefault(name, value)) != value:
                 shown = "" if name in ("input", "questions") else f", from {before!r} to {value!r}"
@@ -90,7 +90,7 @@ class Journal:
         self._write_record()  # now without a copy of the last rows
 
     def draft(self, header: str, can_go_on: Callable[[Path], bool]) -> "Journal":
-        """A second journal for the same job. An earlier run's is resumed if it is of this output, and `can_go_on`."""
+        """Opens a draft. An earlier run's draft resumes if it was made from this output, and `can_go_on` agrees."""
         path = _draft_of(self.output)
         earlier = read_record(path)
         if earlier and earlier.job.get(_BASIS, "").startswith(self.record.sha256):
@@ -169,7 +169,7 @@ def open_journal(output: Path) -> Iterator[Journal]:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
-    """The error of a full disk names no file."""
+    """Adds the path and advice to an OSError, because the error for a full disk names no file."""
     try:
         yield
     except OSError as error:
@@ -178,7 +178,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _settle_draft(output: Path) -> None:
-    """Clears up after a kill, unless the draft is still to be finished."""
+    """Cleans up the draft that a killed run left, unless it is unfinished and can be resumed."""
     draft = _draft_of(output)
     if output.exists() and draft.exists():
         return

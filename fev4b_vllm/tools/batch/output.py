@@ -31,13 +31,13 @@ class Answered:
 
 
 def newest(name: str, columns: Iterable[str]) -> str | None:
-    """The column that the latest `batch` wrote under this name: each puts one more prefix before it."""
+    """The column that the latest `batch` run wrote for this name. Each run adds one more `fev_` prefix."""
     prefixed = (each for each in columns if each.endswith(name) and not each.removesuffix(name).replace(_PREFIX, ""))
     return max(prefixed, key=len, default=None)
 
 
 def free_name(name: str, columns: Iterable[str]) -> str:
-    """Ours gives way, so that an input column of the same name is kept."""
+    """A name for our column. It gets a prefix if the input has that name, so that the input's column is kept."""
     taken = newest(name, columns)
     return name if taken is None else _PREFIX + taken
 
@@ -59,7 +59,7 @@ class JsonlLayout:
         return dumps({**fields, self._response: answer, self._error: error}) + "\n"
 
     def holds(self, line: str, fields: Fields) -> bool:
-        """Whether a saved line is this very row."""
+        """Whether a saved line has exactly these input fields."""
         return line.startswith(dumps({**fields, self._response: None}).removesuffix("null}"))
 
     def has_answer(self, line: str) -> bool:
@@ -81,7 +81,7 @@ class CsvLayout:
     def __init__(
         self, columns: Iterable[str], asked: Iterable[Mapping[str, Question]], probabilities: bool, lists_json: bool
     ) -> None:
-        """With `lists_json`, one more column tells objects and arrays from text that looks like them."""
+        """`lists_json` adds a column that lists the cells with objects or arrays, since text can look the same."""
         self._columns = list(columns)
         self._lists_json = lists_json and JSON_COLUMNS not in self._columns
         self._answer_columns = dict.fromkeys(
@@ -92,7 +92,7 @@ class CsvLayout:
         )
         names = [*self._columns, *[JSON_COLUMNS] * self._lists_json]
         for question, part in self._answer_columns:
-            # A question's columns share one prefix, which tells them from an earlier run's.
+            # A question's columns share one prefix, which distinguishes them from an earlier run's columns.
             prefix = free_name(f"{question}.answer", self._columns).removesuffix(f"{question}.answer")
             name = f"{prefix}{question}.{part}"
             names.append(free_name(name, names) if name in names else name)

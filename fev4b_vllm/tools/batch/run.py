@@ -19,8 +19,8 @@ from fev4b_vllm.tools.settings import BatchSettings
 from fev4b_vllm.tools.source import Source, model_of, questions_digest
 from fev4b_vllm.tools.target import OpenTargets, Target
 
-_DEFAULTS = {"sheet": "", "--probabilities flag": "off"}  # of records that don't name these
-_GUARDS = "formula guards"  # a record without this key may have answers to texts with our `'` before them
+_DEFAULTS = {"sheet": "", "--probabilities flag": "off"}  # assumed for older records, which lack these keys
+_GUARDS = "formula guards"  # without this key, the model may have been sent cells with our `'` still in front
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ async def batch(source: Source, settings: BatchSettings, open_targets: OpenTarge
 
 
 def _job(source: Source, probabilities: bool) -> dict[str, str]:
-    """How a row is read needn't be here: saved rows are compared with the input's, one by one."""
+    """What must not change on a resume. Reading flags are left out, since each saved row is compared with the input."""
     return {
         "input": source.file.digest(),
         "questions": questions_digest(source.questions_file),
@@ -82,7 +82,7 @@ class _Run:
     concurrency: int
 
     async def repair(self, journal: Journal) -> None:
-        """Asks again for each saved row that has an error, and puts right what the input now gives differently."""
+        """Retries each saved row that has an error, and rewrites the rows that the input now gives differently."""
         is_our_table = self.source.file.is_table and is_own(self.source.columns)
         saw_guards = is_our_table and _GUARDS not in journal.record.job
         saved = SavedAnswers(journal.output, self.source, self.layout, saw_guards)
@@ -108,7 +108,7 @@ class _Run:
             return await self._ask(row, is_repair) if saved is None else _Line(saved)
 
         async def take(line: _Line) -> None:
-            if line.model is not None and not isinstance(self.target, ByRow):  # whose identity names them all
+            if line.model is not None and not isinstance(self.target, ByRow):  # its identity covers all its models
                 journal.require({"answering model": line.model})
             journal.add(line.text, line.failed)
             if journal.is_due:
@@ -121,7 +121,7 @@ class _Run:
                 islice(rows, done, None), ask, take, concurrency=self.concurrency, total=total, done=done
             )
         except (TargetLost, InputError):
-            with suppress(TargetLost):  # then the last second's rows may be another model's, and are dropped
+            with suppress(TargetLost):  # if `confirm` fails, unsaved rows may be another model's, and are dropped
                 await self.target.confirm()
                 journal.finish()
             raise

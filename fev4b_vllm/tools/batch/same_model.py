@@ -4,14 +4,14 @@ from fev4b_vllm.api.identity import BIAS_KEPT, BIAS_REMOVED, Identity
 from fev4b_vllm.errors import InputError
 from fev4b_vllm.tools.batch.journal import Journal
 
-# What every release sent before records and servers named their prompt: Fev's, and a chat model's with its lean kept
-# and removed. These are history, so they stay as they are when a template changes.
+# The prompt digests of all releases from before records and servers stated one: Fev's, and a chat model's with its
+# prior bias kept and removed. They describe old releases, so don't update them when a template changes.
 _ORIGINAL_PROMPTS = {"5eed5de2b1f2bd8e", "79260e2d09bf5e66", "a6cdc44ddd3d9692"}
 _ORIGINAL = "the original one"
 
 
 def require_same_model(journal: Journal, identity: Identity) -> list[str]:
-    """Returns notes for the user, on what an older record doesn't say."""
+    """Raises if the model changed. Returns notes for the user on what had to be assumed about an older record."""
     job, notes = journal.record.job, []
     for flag, words in BIAS_KEPT.items():
         if BIAS_REMOVED in identity.model and job.get("model") == identity.model.replace(BIAS_REMOVED, words):

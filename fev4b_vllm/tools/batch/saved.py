@@ -1,7 +1,7 @@
 """Finds each input row's answer in the output of an earlier `batch` run.
 
-Mostly line and row match one by one. Other flags, or another release, may read the input differently, though: a kept
-value is spelled in another way, or a row comes or goes. From there on, each answer goes to the row that asks the same.
+Usually the nth line belongs to the nth row. But other flags, or another release, may read the input differently: a
+value is spelled another way, or a row comes or goes. From the first mismatch on, answers are matched by their request.
 """
 
 import hashlib
@@ -20,20 +20,20 @@ from fev4b_vllm.tools.reading.own_output import guarded, parsed, without_guards
 from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.source import Source
 
-# By what they ask, the saved lines' sizes and offsets, last first: the lines may not fit in memory. None is an error.
+# The lines may not fit in memory, so this holds their sizes and offsets, by request and last first. None: a failed row.
 _Places = dict[bytes, list[tuple[int, int] | None]]
 
 
 @dataclass
 class Review:
-    rows: int  # of the input, up to the last one that the output covers
+    rows: int  # input rows, up to the last one that the output covers
     is_sound: bool = True  # the output has just those rows, each with its answer
     notes: list[str] = field(default_factory=list)
 
 
 class SavedAnswers:
     def __init__(self, output: Path, source: Source, layout: Layout, saw_guards: bool) -> None:
-        """`saw_guards`: an earlier release wrote it from a table of ours, and sent the model each cell's `'`."""
+        """`saw_guards`: an earlier release read one of our own tables, and sent the model each cell's leading `'`."""
         self._output, self._source, self._layout, self._saw_guards = output, source, layout, saw_guards
         self._is_in_step = True
         self._left_over = 0
@@ -60,10 +60,10 @@ class SavedAnswers:
         return review
 
     def is_continued_by(self, draft: Path) -> bool:
-        """Whether an earlier repair's draft has the input's rows as they now read, and the answers that it should."""
+        """Whether an earlier repair's draft matches the input as it now reads, and keeps every saved answer."""
         drafted = SavedAnswers(draft, self._source, self._layout, self._saw_guards)
         for (row, new), (_, old) in zip(drafted.by_row(), self.by_row(), strict=False):
-            if (old and not new) or (new and not old and row.error):  # it lost one, or read the row with other flags
+            if (old and not new) or (new and not old and row.error):  # a lost answer, or other reading flags
                 return False
         return drafted._is_in_step
 
@@ -109,7 +109,7 @@ class SavedAnswers:
         self._left_over = sum(place is not None for found in places.values() for place in found)
 
     def _key(self, fields: Fields) -> bytes:
-        """The same for a value and for its cell, in which earlier releases wrote `=a` and `'=a` alike."""
+        """Hashes a row's request. A value matches its cell, and `=a` matches `'=a`, which old releases conflated."""
         values = map(parsed, self._source.asked_fields(fields))
         asked = [value if isinstance(value, dict | list) else without_guards(as_text(value)) for value in values]
         return hashlib.sha256(json.dumps(asked).encode()).digest()

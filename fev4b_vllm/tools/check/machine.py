@@ -26,7 +26,7 @@ def hardware() -> dict[str, Any]:
 
 
 def _gpus() -> list[str]:
-    """From the driver, so that a report has them even if the engine can't start."""
+    """Asks the driver, so that the report lists the GPUs even if the engine can't start."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout

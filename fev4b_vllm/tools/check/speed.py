@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _LENGTHS = (128, 512, 2048)  # and the longest that the engine takes
 _CLIENTS = 32
-_PATIENCE_SECONDS = 30  # for a round of requests, as the warm-up's speed predicts it. On a CPU, one could take hours.
+_PATIENCE_SECONDS = 30  # the limit for one round of requests, at the warm-up's speed. A CPU could take hours.
 _ENOUGH_FOR_P99 = 100  # requests
 
 _WORDS = "My parcel was due on Monday and the card was charged twice so please tell me what happens next".split()  # noqa: SIM905
