@@ -1,8 +1,8 @@
-"""A System One server as a target: which model answers there, and whose fault a failure is."""
+"""A System One server as a target. Identifies its model, and tells a row's failure from the server's."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
@@ -24,7 +24,7 @@ class _Card(BaseModel):
     name: str
     description: str
     release_date: str
-    # Only with `identity` do these mean what they mean on our server.
+    # These fields are trusted only if `identity` is set, which shows that the server is ours.
     aliases: Any = ()  # another server's may have any shape
     numerics: str | None = None
     temperature: float | None = None
@@ -41,16 +41,23 @@ class _Listing(BaseModel):
 
 
 @asynccontextmanager
-async def remote(url: str, model: str | None, key_variable: str, asked: Iterable[str | None]) -> AsyncIterator[Target]:
-    async with aclosing(Client(url, key_variable)) as client:
-        target = _Remote(client, url, model)
-        cards = await target.started_cards()
-        if model is None and _has_overlays(cards):
-            own_names = models_asked_for(asked, {card.name: card.aliases for card in cards})
-            targets = {name: _Remote(client, url, name).identified_by(cards) for name in own_names.values()}
-            yield target_for_rows(own_names, targets)
-        else:
-            yield target.identified_by(cards)
+async def remote(
+    url: str, models: Sequence[str | None], key_variable: str, asked: Iterable[str | None]
+) -> AsyncIterator[Sequence[Target]]:
+    """A target for each of `models`. For None, the server's default model answers, or the one that a row names."""
+    async with AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(aclosing(Client(url, key_variable))) for _ in models]
+        yield [await _target(client, url, model, asked) for client, model in zip(clients, models, strict=True)]
+
+
+async def _target(client: Client, url: str, model: str | None, asked: Iterable[str | None]) -> Target:
+    target = _Remote(client, url, model)
+    cards = await target.started_cards()
+    if model is not None or not _has_overlays(cards):
+        return target.identified_by(cards)
+    own_names = models_asked_for(asked, {card.name: card.aliases for card in cards})
+    targets = {name: _Remote(client, url, name).identified_by(cards) for name in own_names.values()}
+    return target_for_rows(own_names, targets)
 
 
 def _has_overlays(cards: list[_Card]) -> bool:
@@ -64,7 +71,7 @@ class _Remote:
         self._client = client
         self._url = url
         self._wanted = model
-        self._signature: str | None = None  # that each answer of a server of ours carries
+        self._signature: str | None = None  # the identity digest, which our servers send with each answer
         self._has_unsigned_answers = False
         self._has_changed = False
         self._answers_as: object = None
@@ -84,7 +91,7 @@ class _Remote:
         if reply.is_unreachable or reply.status in _NO_REQUEST_WOULD_DO or _blames_the_model_name(reply):
             raise self._lost(reply)
         if reply.status not in _REQUESTS_FAULT:
-            # A server that is gone, or fails whatever it is asked, must not be pinned on every row.
+            # If the server is gone or fails every request, stop the run, and don't mark every row as failed.
             await self._require_same_model()
             self._failures_in_a_row += not failed_before
             if self._failures_in_a_row > _FAILURES_IN_A_ROW:

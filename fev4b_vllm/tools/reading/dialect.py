@@ -1,4 +1,4 @@
-"""Where a text table's header is, and what separates its cells. Users' text, which is full of commas, has no say."""
+"""Finds a text table's header and delimiter. The header decides, because users' text is full of commas."""
 
 import csv
 import re
@@ -23,12 +23,12 @@ class Dialect:
     delimiter: str
     first_line: int = 1
     spaced: bool = False  # a space follows each delimiter
-    quotes: bool = True  # they enclose cells, and aren't just text
+    quotes: bool = True  # quotes enclose cells, and aren't just text
     titles: int = 0  # rows above the header
 
-    def records(self, lines: Iterable[str], strict: bool = True) -> Iterator[Record]:
-        """From `first_line` on, without the empty ones."""
-        return (record for record in self.all_records(lines, strict) if filled_width(record[1]))
+    def records(self, lines: Iterable[str]) -> Iterator[Record]:
+        """The non-empty records from `first_line` on. Broken quoting is tolerated, since the dialect is a guess."""
+        return (record for record in self.all_records(lines, strict=False) if filled_width(record[1]))
 
     def all_records(self, lines: Iterable[str], strict: bool = True) -> Iterator[Record]:
         csv.field_size_limit(2**31 - 1)
@@ -49,7 +49,7 @@ class Dialect:
 
 
 def find_dialect(lines: Iterable[str], wanted: Sequence[str]) -> Dialect:
-    """The one whose header has the wanted columns. If none has, the one that gives the first row most cells."""
+    """The dialect whose header has the wanted columns, or else the one that gives the first row the most cells."""
     head = list(islice(lines, _HEAD_LINES))
     hint = _EXCELS_HINT.fullmatch(head[0])
     dialects = [Dialect(hint[1], 2), Dialect(_NO_DELIMITER, 2)] if hint else map(Dialect, _DELIMITERS)
@@ -61,7 +61,7 @@ def find_dialect(lines: Iterable[str], wanted: Sequence[str]) -> Dialect:
 
 def _with_header(dialect: Dialect, head: list[str], wanted: Sequence[str]) -> Dialect | None:
     for spaced in (False, True):  # `id, "message"` has the column only once the space is skipped
-        records = list(replace(dialect, spaced=spaced).records(head, strict=False))
+        records = list(replace(dialect, spaced=spaced).records(head))
         titles = find_header([cells for _, cells in records], wanted) if wanted or not records else 0
         if titles is None:
             continue
@@ -75,8 +75,8 @@ def _with_header(dialect: Dialect, head: list[str], wanted: Sequence[str]) -> Di
 
 
 def _merit(dialect: Dialect, head: list[str]) -> tuple[bool, bool, int, float, int]:
-    """Any text can be read as one column, so several columns win, unless the rows belie a header under a title."""
-    width, *widths = (len(cells) for _, cells in dialect.records(head, strict=False))
+    """A sort key. Any text fits one column, so several win, unless most rows don't fit a header under a title."""
+    width, *widths = (len(cells) for _, cells in dialect.records(head))
     fitting = widths.count(width) / len(widths) if widths else 0
     is_convincing = width > 1 and (not dialect.titles or fitting > 0.5)
     return is_convincing, width == 1, -dialect.titles, fitting, width

@@ -19,7 +19,7 @@ _BETWEEN_MEMBERS = re.compile(r"[\s,]*")
 
 
 class Number(float):
-    """Remembers how it was written, which a float can't always repeat."""
+    """A float that remembers its original text, which `repr` can't always reproduce."""
 
     written: str
 
@@ -30,13 +30,12 @@ class Number(float):
 
 
 def finite(number: float) -> float | str | None:
-    """JSON has no other numbers. NaN is how Python and pandas write a missing value."""
+    """JSON has only finite numbers. NaN, which pandas writes for a missing value, becomes None, and infinity text."""
     return number if math.isfinite(number) else None if math.isnan(number) else json.dumps(number)
 
 
 def loads(text: str) -> Any:
-    value = strict_json.loads(text, own_float=Number)
-    return _without_constants(value) if "NaN" in text or "Infinity" in text else value
+    return strict_json.loads(text, parse_float=Number, parse_constant=lambda name: finite(float(name)))
 
 
 def dumps(value: Any) -> str:
@@ -49,7 +48,7 @@ def dumps(value: Any) -> str:
 
 
 def as_text(value: Any) -> str:
-    """As a table's cell would hold it."""
+    """The value as a table's cell would hold it."""
     return "" if value is None else value if isinstance(value, str) else dumps(value)
 
 
@@ -94,7 +93,7 @@ class JsonArrayReader:
 
 
 def _members(text: str) -> Iterator[str]:
-    """The text of each, so that a fault such as a repeated key costs only its own row."""
+    """Yields the text of each array member, so that a fault such as a repeated key fails only its own row."""
     decoder = json.JSONDecoder(parse_int=str)
     document, end = decoder.decode(text), text.find("[") + 1
     if not isinstance(document, list):
@@ -103,14 +102,6 @@ def _members(text: str) -> Iterator[str]:
         start = _BETWEEN_MEMBERS.match(text, end).end()  # type: ignore[union-attr]
         end = decoder.raw_decode(text, start)[1]
         yield text[start:end]
-
-
-def _without_constants(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_constants(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_constants, value))
-    return finite(value) if isinstance(value, Number) and not value.written[-1].isdigit() else value
 
 
 def _parsed_row(line: int, text: str) -> Row:
