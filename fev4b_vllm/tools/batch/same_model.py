@@ -16,7 +16,7 @@ def require_same_model(journal: Journal, identity: Identity) -> list[str]:
     for flag, words in BIAS_KEPT.items():
         if BIAS_REMOVED in identity.model and job.get("model") == identity.model.replace(BIAS_REMOVED, words):
             raise InputError(
-                f"Can't resume {journal.output}: its saved answers keep a lean that the model now removes. "
+                f"Can't resume {journal.output}: its saved answers keep a prior bias that the model now removes. "
                 f"To resume, add {flag}; with --url, to the server's command. Or choose another --output."
             )
     if journal.record.rows and identity.numerics and "numerics" not in job:
