@@ -22,7 +22,7 @@ from typing import Any
 from fev4b_vllm.engine import progress
 from fev4b_vllm.engine.environment import engine_environment, private_folder
 from fev4b_vllm.engine.interface import EngineInfo, Logits
-from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, Start, TryingFastPath
+from fev4b_vllm.engine.messages import Call, Cancel, Channel, Reply, Start, TryingFastPath
 from fev4b_vllm.errors import FastPathFailed, InferenceError, StartupError
 from fev4b_vllm.logs import output_for_child
 from fev4b_vllm.model.spec import Model
@@ -60,11 +60,11 @@ class EngineProcess:
             return replace(info, fast_path_failure=str(failure))
 
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
-        logits: list[Logits] = await self._ask(Score(next(self._call_ids), prompts, replica))
+        logits: list[Logits] = await self._ask(Call(next(self._call_ids), "score", (prompts, replica)))
         return logits
 
     async def peak_gpu_bytes(self) -> int | None:
-        peak: int | None = await self._ask(PeakGpuBytes(next(self._call_ids)))
+        peak: int | None = await self._ask(Call(next(self._call_ids), "peak_gpu_bytes", ()))
         return peak
 
     def last_tick(self, replica: int) -> int:
@@ -81,7 +81,7 @@ class EngineProcess:
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _ask(self, message: Score | PeakGpuBytes) -> Any:
+    async def _ask(self, message: Call) -> Any:
         if self._channel is None or self._dead.is_set():
             raise InferenceError("The engine has stopped.")
         self._calls[message.call] = asyncio.get_running_loop().create_future()

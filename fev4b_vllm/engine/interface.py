@@ -1,4 +1,4 @@
-"""All that the front end knows about an engine."""
+"""What the front end, the engine's process and the start-up checks know about an engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,6 +61,18 @@ class Scorer(Protocol):
         """Return when the engine has died."""
 
     async def close(self) -> None: ...
+
+
+class CheckedEngine(Protocol):
+    """An engine, as the start-up checks see it."""
+
+    async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
+        """Scores them like callers' prompts: padded, and replayed as a graph if they fit a bucket."""
+
+    async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
+        """Calls the backbone once, without the scheduler, padding or a graph."""
+
+    async def scale_adapters(self, adapters: list[int], factor: float) -> None: ...
 
 
 class HostedEngine(Scorer, Protocol):

@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 import pickle
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fev4b_vllm.model.spec import Model
-from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.settings import EngineSettings
 
 
@@ -26,15 +24,12 @@ class TryingFastPath:
 
 
 @dataclass(frozen=True)
-class Score:
-    call: int
-    prompts: Sequence[Prompt]
-    replica: int | None
+class Call:
+    """Of a method of the child's `Scorer`. It is answered with a `Reply`."""
 
-
-@dataclass(frozen=True)
-class PeakGpuBytes:
     call: int
+    method: Literal["score", "peak_gpu_bytes"]
+    arguments: tuple[object, ...]
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def verify_decider(model: DecisionModel) -> DecisionModel:
         logger.warning("This is Fev's base, without its adapter. For Fev, load %s", folder.parent)
     files.weight_shapes(folder)
     needed, manifest = decider_files(folder), folder / MANIFEST
-    digests = files.hash_listed_files(needed, manifest) if manifest.exists() else files.hash_files(needed)
+    digests = files.hash_files(needed, manifest if manifest.exists() else None)
     check_readout(model)
     return replace(model, fingerprint=files.fingerprint(digests))
 

@@ -104,7 +104,9 @@ def file_size(path: Path) -> int:
         return path.stat().st_size
 
 
-def hash_files(paths: Sequence[Path]) -> dict[Path, str]:
+def hash_files(paths: Sequence[Path], manifest: Path | None = None) -> dict[Path, str]:
+    """Refuses a file that isn't as `manifest` lists it, or as it was downloaded."""
+    listed = _listed_digests(paths, manifest) if manifest else {}
     digests = {}
     total = sum(map(file_size, paths))
     logger.info("Checking the files in %s (%.1f GB)", paths[0].parent, total / 1e9)
@@ -118,24 +120,22 @@ def hash_files(paths: Sequence[Path]) -> dict[Path, str]:
             digests[path] = digest.hexdigest()
             if _hub_sha256(path) not in (None, digests[path]):
                 raise damaged(path, "is corrupt: its SHA-256 isn't the one it was downloaded with")
+            if manifest and listed[path] != digests[path]:
+                raise damaged(path, f"is corrupt: its SHA-256 isn't the one in {manifest.name}")
     return digests
 
 
-def hash_listed_files(paths: Sequence[Path], manifest: Path) -> dict[Path, str]:
-    """Refuses a file that isn't as `manifest` lists it. Fev's and pplx-decider's list theirs in the same way."""
-    listed, expected = read_json(manifest, Manifest).files, {}
-    for path in paths:  # sizes first, so that a half download fails before gigabytes are hashed
+def _listed_digests(paths: Sequence[Path], manifest: Path) -> dict[Path, str]:
+    """Also checks the sizes, so that a half download fails before gigabytes are hashed."""
+    listed, digests = read_json(manifest, Manifest).files, {}
+    for path in paths:
         size = file_size(path)
         entry = listed.get(path.relative_to(manifest.parent).as_posix())
         if entry is None:
             raise damaged(manifest, f"doesn't list {path}")
         if size != entry.bytes:
             raise damaged(path, f"has {size} bytes, where {manifest.name} lists {entry.bytes}")
-        expected[path] = entry.sha256
-    digests = hash_files(paths)
-    for path, digest in digests.items():
-        if digest != expected[path]:
-            raise damaged(path, f"is corrupt: its SHA-256 isn't the one in {manifest.name}")
+        digests[path] = entry.sha256
     return digests
 
 

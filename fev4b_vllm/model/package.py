@@ -51,7 +51,7 @@ def verify_package(model: DecisionModel, overlays: Sequence[Overlay], with_relea
         logger.warning("%s is newer than this server. Run `fev4b-vllm check` once, to test its answers", model.version)
     # The package's documents and code are left out: they can't affect an answer, and a clone has its own README.
     needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(model.weights_dir)]
-    digests = files.hash_listed_files(needed, root / "manifest.json")
+    digests = files.hash_files(needed, root / "manifest.json")
     checkpoint.check_readout(model)
     shapes = files.weight_shapes(model.weights_dir)
 

@@ -5,6 +5,7 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from fev4b_vllm.api.answers import answer, softmax
@@ -19,7 +20,7 @@ from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.serving.admission import Admission
 from fev4b_vllm.serving.offload import Offloader
-from fev4b_vllm.serving.prior_bias import NamedLogits, PriorBiases
+from fev4b_vllm.serving.prior_bias import PriorBiases
 from fev4b_vllm.serving.prompt_encoder import PromptEncoder
 from fev4b_vllm.serving.registry import ModelRegistry, ServedModel
 from fev4b_vllm.serving.watchdog import Watchdog
@@ -97,14 +98,22 @@ class Decider:
         self, request: DecisionRequest, trace: Trace | None = None, limits: QueueSettings | None = None
     ) -> DecisionResponse:
         info, admission = self.require_ready()
-        chosen = self._check(request)
         trace = trace or Trace()
-        trace.chosen = chosen
+        chosen = trace.chosen = self._check(request)
         self.unanswered += 1
         try:
             async with self._biases.correction(request) as (blanks, correct):
-                prompts, logits, of_blanks = await self._run(request, blanks, chosen, info, admission, trace, limits)
-                return _respond(request, chosen, correct(logits, of_blanks), prompts)
+                received = time.perf_counter()
+                size = sum(map(self._encoder.text_size, [request, *blanks]))
+                encode = partial(self._encode, request, blanks, chosen.adapter, info.max_prompt_tokens)
+                own, of_blanks = await self._offloader.run(size, encode, may_refuse=limits is not None)
+                prompts = [*own, *(prompt for _, each in of_blanks for prompt in each)]
+                trace.tokens, trace.tokenize = _tokens(prompts), time.perf_counter() - received
+
+                in_order = iter(await self._score(prompts, admission, limits, trace))
+                logits = [next(in_order) for _ in request.questions]
+                blank_logits = [{name: next(in_order) for name in blank.questions} for blank, _ in of_blanks]
+                return _respond(request, chosen, correct(logits, blank_logits), own)
         finally:
             self.unanswered -= 1
             if not self.unanswered:
@@ -144,52 +153,31 @@ class Decider:
         self.check_question_count(len(request.questions))
         return chosen
 
-    async def _run(
-        self,
-        request: DecisionRequest,
-        blanks: list[DecisionRequest],
-        chosen: ServedModel,
-        info: EngineInfo,
-        admission: Admission,
-        trace: Trace,
-        limits: QueueSettings | None,
-    ) -> tuple[list[Prompt], Logits, list[NamedLogits]]:
-        """The request's prompts and logits, and from the same turn the logits of the `blanks` that fit."""
-        prompts: list[Prompt] = []
-        fitting: list[DecisionRequest] = []
+    def _encode(
+        self, request: DecisionRequest, blanks: list[DecisionRequest], adapter: int, limit: int
+    ) -> tuple[list[Prompt], list[tuple[DecisionRequest, list[Prompt]]]]:
+        """The request's prompts, and each of the `blanks` that fits, with its own prompts."""
+        own, of_blanks = self._encoder.encode(request, adapter, limit), []
+        for blank in blanks:
+            with suppress(InvalidRequest):  # a blank state can be longer than the caller's
+                of_blanks.append((blank, self._encoder.encode(blank, adapter, limit)))
+        return own, of_blanks
 
-        def encode_all() -> list[Prompt]:
-            own = self._encoder.encode(request, chosen.adapter, info.max_prompt_tokens)
-            prompts.extend(own)
-            for blank in blanks:
-                with suppress(InvalidRequest):  # a blank state can be longer than the caller's
-                    prompts.extend(self._encoder.encode(blank, chosen.adapter, info.max_prompt_tokens))
-                    fitting.append(blank)
-            return own
-
-        received = time.perf_counter()
-        size = sum(map(self._encoder.text_size, [request, *blanks]))
-        own = await self._offloader.run(size, encode_all, may_refuse=limits is not None)
-        trace.tokens = _tokens(prompts)
-        encoded = time.perf_counter()
-        trace.tokenize = encoded - received
-
-        async with admission.turn(trace.tokens, limits):
-            dispatched = time.perf_counter()
-            trace.queue = dispatched - encoded
-            scored = await self._score(prompts)
-            trace.inference = time.perf_counter() - dispatched
-        in_order = iter(_checked(prompts, scored))
-        logits = [next(in_order) for _ in request.questions]
-        return own, logits, [{name: next(in_order) for name in blank.questions} for blank in fitting]
-
-    async def _score(self, prompts: list[Prompt]) -> list[Logits]:
+    async def _score(
+        self, prompts: list[Prompt], admission: Admission, limits: QueueSettings | None, trace: Trace
+    ) -> Logits:
+        queued = time.perf_counter()
         try:
-            return await self._engine.score(prompts)
+            async with admission.turn(trace.tokens, limits):
+                dispatched = time.perf_counter()
+                trace.queue = dispatched - queued
+                scored = await self._engine.score(prompts)
+                trace.inference = time.perf_counter() - dispatched
         except InferenceError:
             if self._closed_on_purpose:
                 raise Unavailable("The model was closed before this request was answered.") from None
             raise
+        return _checked(prompts, scored)
 
     async def _supervise(self, watchdog: Watchdog) -> None:
         endings = [asyncio.create_task(self._engine.wait_dead()), asyncio.create_task(watchdog.watch())]

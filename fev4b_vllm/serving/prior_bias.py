@@ -6,7 +6,6 @@ import statistics
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import NamedTuple
 
 from pydantic_core import to_json
 
@@ -20,11 +19,7 @@ BLANK_STATES = ("", "...", "Can you help me with something?")
 _KEPT = 4096  # sets of questions
 
 NamedLogits = dict[str, list[float]]  # by question
-
-
-class Correction(NamedTuple):
-    blanks: list[DecisionRequest]  # to score along with the request, if its bias isn't known yet
-    apply: Callable[[Logits, list[NamedLogits]], Logits]  # takes the request's logits, and the blanks'
+Correct = Callable[[Logits, list[NamedLogits]], Logits]  # takes the logits of a request, and those of its blanks
 
 
 class PriorBiases:
@@ -38,22 +33,25 @@ class PriorBiases:
         self._being_learnt: dict[bytes, asyncio.Event] = {}
 
     @asynccontextmanager
-    async def correction(self, request: DecisionRequest) -> AsyncIterator[Correction]:
-        """While one request measures a bias, others with the same questions wait for it, but only once."""
+    async def correction(self, request: DecisionRequest) -> AsyncIterator[tuple[list[DecisionRequest], Correct]]:
+        """Gives the blank requests to score along with this one, if its bias isn't known yet, and the correction.
+
+        While one request measures a bias, others with the same questions wait for it, but only once.
+        """
         if not (self.enabled and any(map(self._corrects, request.questions.values()))):
-            yield Correction([], lambda logits, _: logits)
+            yield [], lambda logits, _: logits
             return
         key = hashlib.sha256(to_json([vars(question) for question in request.questions.values()])).digest()
         if key in self._being_learnt:
             await self._being_learnt[key].wait()
         if known := self._known.get(key):
             self._known.move_to_end(key)
-            yield Correction([], lambda logits, _: _subtract(logits, known))
+            yield [], lambda logits, _: _subtract(logits, known)
             return
         attempt = self._being_learnt.setdefault(key, asyncio.Event())
         try:
             blanks = self._blank_requests(request)
-            yield Correction(blanks, lambda logits, of_blanks: _subtract(logits, self._learn(key, request, of_blanks)))
+            yield blanks, lambda logits, of_blanks: _subtract(logits, self._learn(key, request, of_blanks))
         finally:
             attempt.set()
             if self._being_learnt.get(key) is attempt:

@@ -13,7 +13,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from fev4b_vllm.engine.child import host
 from fev4b_vllm.engine.child.dispatcher import Dispatcher
 from fev4b_vllm.engine.child.local_client import LocalClient
-from fev4b_vllm.engine.messages import Cancel, Channel, Reply, Score
+from fev4b_vllm.engine.messages import Call, Cancel, Channel, Reply
 from fev4b_vllm.prompt import Prompt
 
 
@@ -49,7 +49,7 @@ def framed(*messages):
 
 
 def scores(*calls):
-    return [Score(call, [prompt(call)], None) for call in calls]
+    return [Call(call, "score", ([prompt(call)], None)) for call in calls]
 
 
 @pytest.fixture

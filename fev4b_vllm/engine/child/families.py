@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from transformers import AutoConfig
@@ -28,26 +28,6 @@ from fev4b_vllm.vllm_plugin.config import ChatWorkerConfig, DecisionWorkerConfig
 _KV_BLOCK_TOKENS = 128
 _ALLOCATOR_SLACK = 1.25
 _FIRST_MAMBA = ("mamba", "falcon_mamba", "jamba")  # model types whose scan has only a CUDA kernel
-
-
-class ModelFamily(Protocol):
-    dtype: str
-    eager: bool
-    fused_backend: bool
-    execution: str  # for the summary
-    default_length: int  # of the longest prompt
-    ticks_per_step: int
-
-    def tensor_bytes(self, step_tokens: int) -> int:
-        """The memory of one worker's tensors: an upper bound for our backbone, an estimate for a chat model."""
-
-    def arguments(self, step_tokens: int) -> dict[str, Any]: ...
-
-
-def family_of(model: Model, settings: EngineSettings, device: Device) -> ModelFamily:
-    if isinstance(model, DecisionModel):
-        return DecisionFamily(model, settings, device)
-    return ChatFamily(model, settings, device)
 
 
 def _dtype(settings: EngineSettings, device: Device) -> str:
@@ -79,7 +59,7 @@ class DecisionFamily:
         self._weight_bytes = sum(parameter.nbytes for parameter in self._without_values().parameters())
 
     def tensor_bytes(self, step_tokens: int) -> int:
-        # The graphs keep the memory of their largest step for themselves.
+        """An upper bound on one worker's tensors. The graphs keep the memory of their largest step for themselves."""
         steps = [step_tokens, min(step_tokens, BUCKETS[-1])] if self.fused_backend else [step_tokens]
         dtype, fused = getattr(torch, self.dtype), self.fused_backend
         working = sum(step_bytes(self._config, each, dtype, self._tp_size, fused, self._int8) for each in steps)
@@ -153,7 +133,7 @@ class ChatFamily:
         self._weight_bytes = sum(math.prod(shape) * self._loaded_bits(dtype, shape) for dtype, shape in tensors) // 8
 
     def tensor_bytes(self, step_tokens: int) -> int:
-        # The graphs keep the memory of their largest step for themselves.
+        """An estimate of one worker's tensors. The graphs keep the memory of their largest step for themselves."""
         tokens = step_tokens + (min(step_tokens, BUCKETS[-1]) if self._device.is_gpu and not self.eager else 0)
         working: int = tokens * 20 * self._sizes.hidden_size * self._itemsize  # assumes an MLP 4 times as wide
         return (self._weight_bytes + working) // self._settings.tensor_parallel_size + self._cache_bytes(step_tokens)
@@ -195,3 +175,12 @@ class ChatFamily:
         quantized = self._settings.quantization or self._sizes.quantization_config  # Triton lacks some formats
         experts = "auto" if quantized else "triton"
         return {"attention_config": attention, "gdn_prefill_backend": "triton", "moe_backend": experts}
+
+
+ModelFamily = DecisionFamily | ChatFamily
+
+
+def family_of(model: Model, settings: EngineSettings, device: Device) -> ModelFamily:
+    if isinstance(model, DecisionModel):
+        return DecisionFamily(model, settings, device)
+    return ChatFamily(model, settings, device)

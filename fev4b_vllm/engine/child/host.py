@@ -8,12 +8,12 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import uvloop
 
 from fev4b_vllm.engine.interface import HostedEngine, Scorer
-from fev4b_vllm.engine.messages import Cancel, Channel, PeakGpuBytes, Reply, Score, TryingFastPath
+from fev4b_vllm.engine.messages import Call, Cancel, Channel, Reply, TryingFastPath
 from fev4b_vllm.engine.orphans import end_group_after
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.logs import log_failure, log_to_stderr
@@ -66,9 +66,9 @@ async def _host(make_engine: EngineFactory, connection: socket.socket) -> None:
 async def _answer_calls(engine: Scorer, channel: Channel) -> None:
     running: dict[int, asyncio.Task[None]] = {}
 
-    async def answer(call: int, work: Callable[..., Awaitable[object]], *arguments: object) -> None:
+    async def answer(call: int, method: str, arguments: tuple[object, ...]) -> None:
         try:
-            channel.send(Reply(call, await work(*arguments)))
+            channel.send(Reply(call, await getattr(engine, method)(*arguments)))
         except Exception as error:
             log_failure(logger, error)
             channel.send(Reply(call, failed=True))
@@ -77,10 +77,8 @@ async def _answer_calls(engine: Scorer, channel: Channel) -> None:
 
     while message := await channel.receive():
         match message:
-            case Score(call, prompts, replica):
-                running[call] = asyncio.create_task(answer(call, engine.score, prompts, replica))
-            case PeakGpuBytes(call):
-                running[call] = asyncio.create_task(answer(call, engine.peak_gpu_bytes))
+            case Call(call, method, arguments):
+                running[call] = asyncio.create_task(answer(call, method, arguments))
             case Cancel(call) if call in running:
                 running.pop(call).cancel()
 

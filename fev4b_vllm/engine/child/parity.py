@@ -4,12 +4,11 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
-from fev4b_vllm.engine.interface import Logits, Parity
+from fev4b_vllm.engine.interface import CheckedEngine, Logits, Parity
 from fev4b_vllm.errors import FastPathFailed
 from fev4b_vllm.prompt import Prompt
 
@@ -21,19 +20,11 @@ _PADDING = 3  # tokens left free in each bucket
 _OVERLAP_SECONDS = 0.002  # long enough for a step to begin, and too short for the largest to end
 
 
-class ParityEngine(Protocol):
-    async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
-        """Scores them as it would a caller's: padded, and in a CUDA graph, if they fit a bucket."""
-
-    async def score_directly(self, prompt: Prompt, fused: bool) -> Logits:
-        """By one call of the backbone: no scheduler, padding or graph."""
-
-
 @dataclass
 class ParityCheck:
     """`subject` and `other` are two different prompts of the maximum length. Shorter prompts are slices of them."""
 
-    engine: ParityEngine
+    engine: CheckedEngine
     subject: Prompt
     other: Prompt
     buckets: Sequence[int]

@@ -7,11 +7,10 @@ import statistics
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Protocol
 
 from fev4b_vllm.api.answers import softmax
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
-from fev4b_vllm.engine.interface import Drift, Logits
+from fev4b_vllm.engine.interface import CheckedEngine, Drift, Logits
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model.spec import DecisionModel, Model
 from fev4b_vllm.prompt import Prompt
@@ -26,12 +25,6 @@ MAX_LEAK = 0.02  # of the effect of a prompt's own adapter: room for a GPU whose
 # The publisher measured batching to move probabilities by 0.0017 on average, and by 0.073 at most.
 MEAN_BATCH_NOISE = 0.04
 MAX_BATCH_NOISE = 0.2
-
-
-class CheckedEngine(Protocol):
-    async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]: ...
-
-    async def scale_adapters(self, adapters: list[int], factor: float) -> None: ...
 
 
 async def self_check(

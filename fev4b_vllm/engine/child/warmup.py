@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from fev4b_vllm.engine.child.memory import Lengths
 from fev4b_vllm.engine.child.samples import Samples
-from fev4b_vllm.engine.child.selfcheck import CheckedEngine
-from fev4b_vllm.engine.interface import Scorer
+from fev4b_vllm.engine.interface import CheckedEngine, Scorer
 from fev4b_vllm.prompt import Prompt
 
 
