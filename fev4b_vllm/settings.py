@@ -123,7 +123,7 @@ class EngineSettings(Settings):
         None, ge=MIN_STEP_TOKENS, description="tokens in one step (default: --max-model-len)"
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="of the arithmetic; auto is bfloat16, but float32 on a CPU without BF16 instructions"
+        "auto", description="the arithmetic's precision; auto is bfloat16, or float32 on a CPU that lacks BF16"
     )
     enforce_eager: bool | None = Field(
         None, description="no compilation, CUDA graphs or Fev's fused kernels (default: on CPU only)"
@@ -201,4 +201,4 @@ class HttpSettings(Settings):
     read_timeout: float = Field(10, gt=0, description="seconds for a request's headers and body to arrive")
     drain_timeout: float = Field(60, gt=0, description="seconds for accepted requests to finish after SIGTERM")
     no_playground: bool = Field(False, description="don't serve the page at /")
-    log_format: Literal["text", "json"] = Field("text", description="of the lines on standard error")
+    log_format: Literal["text", "json"] = Field("text", description="the format of the log on standard error")

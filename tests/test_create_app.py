@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 from fastapi.testclient import TestClient
 from typesafe_sdk import Noul, TypeSafeClient
 
@@ -196,6 +196,19 @@ def test_a_forked_worker_is_not_ready(fev, monkeypatch):
         patch.setattr(os, "getpid", lambda: 0)
         for response in (http.get("/ready"), http.post("/v1/systemone", json=noul_request())):
             assert response.status_code == 503 and "forked" in response.text
+        assert http.get("/health").status_code == 503 and "fev_ready 0.0" in http.get("/metrics").text
+
+
+@pytest.mark.parametrize(("path", "status"), [("/tickets", 404), ("/tickets/models", 409)])
+def test_a_users_own_route_keeps_its_error(fev, path, status):
+    app = create_app(fev)
+
+    @app.get(path)
+    def own():
+        raise HTTPException(status, "no such ticket")
+
+    response = TestClient(app).get(path)
+    assert response.status_code == status and response.json()["detail"]["message"] == "no such ticket"
 
 
 def test_http_2_without_a_length_behind_middleware_that_replays_the_body(fev):

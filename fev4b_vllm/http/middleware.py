@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 
 from fastapi import Request, Response
 from fastapi.datastructures import Headers
@@ -115,6 +116,6 @@ class AuthMiddleware:
 async def http_error(http: Request, error: HTTPException) -> Response:
     """Replaces FastAPI's handler, for our error body and for hints where no route matched."""
     context = RequestContext.of(http.scope)
-    if error.status_code in _NO_ROUTE:
+    if error.status_code in _NO_ROUTE and error.detail == HTTPStatus(error.status_code).phrase:  # the router's own
         error.detail = _WRONG_BASE_URL if _OFF_BY_V1.fullmatch(context.path) else _NO_ROUTE[error.status_code]
     return error_response(error, context.speaks_openai)

@@ -14,7 +14,7 @@ from fev4b_vllm.http.app import build_app
 from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.http.state import AppState
 from fev4b_vllm.in_process import Fev4B
-from fev4b_vllm.serving.decider import Decider
+from fev4b_vllm.serving.decider import Decider, Status
 from fev4b_vllm.settings import QueueSettings
 
 T = TypeVar("T")
@@ -37,6 +37,10 @@ class _Fev4BState(AppState):
         super().__init__(limits)
         self._fev = fev
         self.loaded = fev._decider
+
+    @property
+    def status(self) -> Status:
+        return super().status if os.getpid() == self._fev._owner else "stopped"
 
     @property
     def decider(self) -> Decider:

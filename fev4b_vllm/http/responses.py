@@ -70,7 +70,7 @@ def error_response(error: Exception, speaks_openai: bool = False) -> Response:
     body = _error_body(status, message)
     if speaks_openai:
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        body["error"] = OpenAIError(message=message, type=kind, param=None, code=ERRORS[status][0])
+        body["error"] = OpenAIError(message=message, type=kind, param=None, code=error_type(status) or kind)
     return json_response(body, status, refusal.headers)
 
 

@@ -77,12 +77,12 @@ class InputSettings(Settings):
     label_column: Annotated[list[str], AfterValidator(_assignments)] = Field(
         [], title="QUESTION=COLUMN", description="the column that holds a question's labels; repeatable"
     )
-    encoding: Annotated[str, AfterValidator(_encoding)] = Field("utf-8", description="of a text file")
+    encoding: Annotated[str, AfterValidator(_encoding)] = Field("utf-8", description="the encoding of a text file")
     quotes: bool | None = Field(
         None, description="whether quotes enclose a table's cells (default: yes, unless a TSV file shows otherwise)"
     )
     pad_rows: bool = Field(False, description="take the cells that a table's row lacks at its end as empty")
-    sheet: str | None = Field(None, description="of a workbook (default: the one that has the columns)")
+    sheet: str | None = Field(None, description="a workbook's sheet (default: the one that has the columns)")
 
     @model_validator(mode="after")
     def _columns_need_questions(self) -> Self:
@@ -144,7 +144,7 @@ class EvalSettings(Settings):
         None, title="NAME", description="a second model to ask about the same rows: an overlay, or another on --url"
     )
     overlay_folder: list[Path] = Field(
-        [], title="DIR", description="of an overlay that isn't loaded here, to leave out its training rows; repeatable"
+        [], title="DIR", description="an overlay that isn't loaded here, to leave out its training rows; repeatable"
     )
     first_level: int | None = Field(
         None, ge=0, le=1, description="the label of a score's lowest level, 0 or 1 (default: 0, or the level's number)"
@@ -165,7 +165,7 @@ class BatchSettings(Settings):
 class CheckSettings(Settings):
     """Check"""
 
-    seconds: float = Field(5, gt=0, le=3600, description="for each timing; every client sends at least one request")
+    seconds: float = Field(5, gt=0, le=3600, description="how long each timing runs; each client sends at least once")
     concurrency: int | None = Field(
         None, ge=1, description="clients under load (default: 32 for each replica, or fewer on a slow device)"
     )
