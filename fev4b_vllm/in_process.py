@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from fev4b_vllm.api.python_values import as_document
 from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, validate_request
 from fev4b_vllm.errors import FevError, InvalidRequest, StartupError, Unavailable
+from fev4b_vllm.logs import shows_progress_bars
 from fev4b_vllm.read_ahead import in_another_thread, in_this_thread
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import EngineSettings, ModelSettings
@@ -184,7 +185,7 @@ def _failed(error: Exception) -> Future[DecisionResponse]:
 def _with_bar(
     results: Iterator[DecisionResponse | InvalidRequest], total: int | None
 ) -> Iterator[DecisionResponse | InvalidRequest]:
-    with tqdm(total=total, unit="request", disable=None) as bar:
+    with tqdm(total=total, unit="request", disable=not shows_progress_bars()) as bar:
         for result in results:
             bar.update()
             yield result

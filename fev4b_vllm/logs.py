@@ -44,7 +44,8 @@ def logs_json() -> bool:
 
 
 def shows_progress_bars() -> bool:
-    return sys.stderr.isatty() and not logs_json()
+    """In a terminal or a notebook, but not in a log."""
+    return (sys.stderr.isatty() or "ipykernel" in sys.modules) and not logs_json()
 
 
 def log_event(logger: logging.Logger, event: str, fields: Mapping[str, object]) -> None:

@@ -15,6 +15,7 @@ import pytest
 from typesafe_sdk import Noul
 
 from fev4b_vllm import Fev4B, InferenceError, InvalidRequest, StartupError, Unavailable
+from fev4b_vllm.logs import shows_progress_bars
 from tests.support.parity import random_requests
 from tests.support.server import ROOT, is_gone, noul_request, wait_for
 
@@ -85,6 +86,12 @@ def test_refusals_name_fields_and_keywords(package):
         ]:
             with pytest.raises(InvalidRequest, match=cause):
                 fev.decide(request)
+
+
+def test_a_notebook_gets_progress_bars(monkeypatch, capsys):
+    assert not shows_progress_bars()
+    monkeypatch.setitem(sys.modules, "ipykernel", object())
+    assert shows_progress_bars()
 
 
 def test_decide_many_keeps_the_order_with_errors_in_their_places(package, fake, capsys, monkeypatch):

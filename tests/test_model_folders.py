@@ -78,7 +78,6 @@ def test_a_later_release_with_the_same_layout_loads(package, package_copy):
         ("manifest.json", {"model": "Fev-9B"}, ": model is 'Fev-9B'"),
         ("manifest.json", {"files": {"a": {"bytes": 1}}}, ": files.a.sha256 is missing"),
         ("fev_config.json", {"runtime": {}}, ": runtime.nativeTemperature is missing"),
-        ("fev_config.json", {"runtime": {"nativeTemperature": 2}}, " has another temperature"),
         ("checkpoint/decision_config.json", {"pooling": "mean"}, ": pooling is 'mean'"),
         ("checkpoint/decision_config.json", {"attention_mode": "causal"}, ": attention_mode is 'causal'"),
         ("checkpoint/decision_config.json", {"codes": ["A"]}, ": codes is ['A']"),
@@ -88,10 +87,17 @@ def test_a_later_release_with_the_same_layout_loads(package, package_copy):
     ],
 )
 def test_a_later_release_with_another_layout_is_refused_by_file_and_key(package_copy, name, change, named):
-    write_manifest(package_copy, "0.3.0")
     edit_json(package_copy / name, **change)
+    if name != "manifest.json":
+        write_manifest(package_copy, "0.3.0")
     message = refusal(package_copy)
     assert f"{package_copy / name}{named}" in message and "hf download" not in message
+
+
+def test_two_temperatures_are_refused(package_copy):
+    edit_json(package_copy / "fev_config.json", runtime={"nativeTemperature": 2})
+    write_manifest(package_copy)
+    assert "has another temperature than the checkpoint" in refusal(package_copy)
 
 
 def test_files_that_cannot_affect_an_answer_may_differ(package, package_copy, monkeypatch):
@@ -106,6 +112,12 @@ def test_a_damaged_file_is_named_with_the_remedy(package_copy, name, damage):
     damage(package_copy / name)
     message = refusal(package_copy)
     assert str(package_copy / name) in message and "hf download" in message
+
+
+@pytest.mark.parametrize("name", [name for name in NEEDED if name.endswith("config.json")])
+def test_an_emptied_config_is_damage_and_not_another_layout(package_copy, name):
+    (package_copy / name).write_text("{}")
+    assert "hf download --force-download" in refusal(package_copy)
 
 
 def test_a_file_that_the_manifest_leaves_out(package_copy):
@@ -150,6 +162,13 @@ def test_lora_variants_are_refused(package_copy, change):
     edit_json(package_copy / "adapter/adapter_config.json", **change)
     write_manifest(package_copy)
     assert f"adapter_config.json: {min(change)}" in refusal(package_copy)
+
+
+def test_lora_options_that_are_null_or_empty_are_off(package_copy):
+    off = dict.fromkeys(["use_dora", "use_rslora", "lora_bias", "rank_pattern"]) | {"alora_invocation_tokens": []}
+    edit_json(package_copy / "adapter/adapter_config.json", **off)
+    write_manifest(package_copy)
+    assert load(package_copy).adapters[0].scale == 2
 
 
 def test_peft_prefixes_are_accepted(package_copy):
@@ -262,7 +281,12 @@ def test_a_bare_checkpoint_is_held_to_its_release_manifest(package_copy, name):
 
 @pytest.mark.parametrize(
     "change",
-    [{"hidden_act": "gelu"}, {"output_gate_type": "sigmoid"}, {"rope_parameters": ROPE | {"rope_type": "yarn"}}],
+    [
+        {"hidden_act": "gelu"},
+        {"rope_type": "yarn"},
+        {"output_gate_type": "sigmoid"},
+        {"rope_parameters": ROPE | {"rope_type": "yarn"}},
+    ],
 )
 def test_a_variant_that_the_backbone_does_not_compute(package_copy, change):
     edit_json(package_copy / "checkpoint/config.json", text_config=builder.text_config(builder.SMALL | change, 4))
@@ -272,3 +296,9 @@ def test_a_variant_that_the_backbone_does_not_compute(package_copy, change):
 def test_the_real_config_gives_the_shape_that_the_tests_use(shared):
     real = json.loads((shared / "fev-4b/checkpoint/config.json").read_text())["text_config"]
     assert backbone_config(real) == backbone_config(builder.text_config(builder.FULL_WIDTH, 32))
+
+
+def test_the_27bs_spelling_of_the_gate_is_accepted(package_copy):
+    text_config = builder.text_config(builder.SMALL | {"output_gate_type": "swish"}, 4)
+    edit_json(package_copy / "checkpoint/config.json", text_config=text_config)
+    assert load(package_copy / "checkpoint").config.output_gate_type == "swish"

@@ -34,6 +34,7 @@ class BackboneConfig:
     hidden_act: Literal["silu", "swish"] = "silu"  # two names of one function
     output_gate_type: Literal["silu", "swish"] = "silu"
     attn_output_gate: Literal[True] = True
+    rope_type: Literal["default"] = "default"  # some configs have it here too
 
     def splits_into(self, tp_size: int) -> bool:
         """Whether tensor parallelism can give each rank whole heads. Ranks may share a KV head."""

@@ -106,7 +106,7 @@ def file_size(path: Path) -> int:
 
 def hash_files(paths: Sequence[Path], manifest: Path | None = None) -> dict[Path, str]:
     """Refuses a file that isn't as `manifest` lists it, or as it was downloaded."""
-    listed = _listed_digests(paths, manifest) if manifest else {}
+    listed = check_sizes(paths, manifest) if manifest else {}
     digests = {}
     total = sum(map(file_size, paths))
     logger.info("Checking the files in %s (%.1f GB)", paths[0].parent, total / 1e9)
@@ -125,8 +125,8 @@ def hash_files(paths: Sequence[Path], manifest: Path | None = None) -> dict[Path
     return digests
 
 
-def _listed_digests(paths: Sequence[Path], manifest: Path) -> dict[Path, str]:
-    """Also checks the sizes, so that a half download fails before gigabytes are hashed."""
+def check_sizes(paths: Sequence[Path], manifest: Path) -> dict[Path, str]:
+    """So that a half download fails before gigabytes are hashed. Returns the digests that `manifest` lists."""
     listed, digests = read_json(manifest, Manifest).files, {}
     for path in paths:
         size = file_size(path)

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 FEV_NAME = "fev-4b"
 FEV_HUB_ID = "murabcd/fev-4b"
 PACKAGE_FILES = ("fev_config.json", f"adapter/{adapter.CONFIG}", f"adapter/{adapter.WEIGHTS}")
+_CONFIGS = ("fev_config.json", *(f"checkpoint/{name}config.json" for name in ("", "decision_", "joint_")))
 _RELEASE_DATES = dict.fromkeys(["0.1.0", "0.2.0", "0.2.1"], "2026-10-24")  # these three hold the same model
 
 
@@ -38,9 +39,10 @@ def requested_overlays(settings: ModelSettings) -> list[Overlay]:
 def describe_package(root: Path) -> DecisionModel:
     """From the small files alone, so without its adapters."""
     version = files.read_json(root / "manifest.json", FevManifest).version
+    files.check_sizes([root / name for name in _CONFIGS], root / "manifest.json")  # damage is not a new layout
     base = checkpoint.describe_decider(root / "checkpoint", FEV_NAME)
     if files.read_json(path := root / "fev_config.json", FevConfig).temperature != base.temperature:
-        raise files.damaged(path, "has another temperature than the checkpoint", FevConfig.remedy)
+        raise files.damaged(path, "has another temperature than the checkpoint")
     date = _RELEASE_DATES.get(version, base.release_date)
     return replace(base, version=f"Fev-4B {version}", release_date=date, hub_ids=(FEV_HUB_ID,))
 
@@ -48,7 +50,7 @@ def describe_package(root: Path) -> DecisionModel:
 def verify_package(model: DecisionModel, overlays: Sequence[Overlay], with_released_adapter: bool) -> DecisionModel:
     root = model.weights_dir.parent
     if model.version.removeprefix("Fev-4B ") not in _RELEASE_DATES:
-        logger.warning("%s is newer than this server. Run `fev4b-vllm check` once, to test its answers", model.version)
+        logger.warning("This server doesn't know %s. Run `fev4b-vllm check` once, to test its answers", model.version)
     # The package's documents and code are left out: they can't affect an answer, and a clone has its own README.
     needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(model.weights_dir)]
     digests = files.hash_files(needed, root / "manifest.json")

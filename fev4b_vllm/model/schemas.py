@@ -64,12 +64,12 @@ class AdapterConfig(ModelFile):
     lora_alpha: float
     target_modules: list[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]]
     # These options of PEFT's change the arithmetic, and the backbone implements none of them.
-    use_dora: Literal[False] = False
-    use_rslora: Literal[False] = False
-    lora_bias: Literal[False] = False
+    use_dora: Literal[False] | None = None
+    use_rslora: Literal[False] | None = None
+    lora_bias: Literal[False] | None = None
     rank_pattern: dict[str, int] | None = Field(None, max_length=0)
     alpha_pattern: dict[str, float] | None = Field(None, max_length=0)
-    alora_invocation_tokens: None = None
+    alora_invocation_tokens: list[int] | None = Field(None, max_length=0)
 
 
 class Adaptation(ModelFile):
