@@ -21,6 +21,29 @@ def python(*arguments):
     return result.stdout
 
 
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [("--capability 8.6", 499), ("--capability 9.0 --overlays 8 --quantization int8", 1050)],
+    ids=["bf16", "int8"],
+)
+def test_the_kernels_compile_once_for_all_lengths_and_are_few(flags, most):
+    report = python("-m", "benchmarks.launches", *flags.split(), "--tokens", "32", "125", "128", "4096", "16384")
+    launches = dict(re.findall(r"^\| 128 \| (.+?) \| ([\d,]+) \|", report, re.MULTILINE))
+    assert launches["the delta rule"] == "96" and ("INT8 products" in launches) == ("int8" in flags)
+    assert 400 < int(launches["total"].replace(",", "")) <= most
+
+
+@pytest.mark.parametrize(("flags", "limit"), [([], 1e-5), (["int8"], 0.03)], ids=["bf16", "int8"])
+def test_inductors_cuda_kernels_in_tritons_interpreter(tmp_path, flags, limit):
+    """With Fev's head size, and its two value heads to a key head, so that the same kernels are joined."""
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
+    package = build_package(tmp_path / "fev", TINY | heads)
+    build_overlay(package, tmp_path / "overlay")
+    errors = list(map(float, python("-m", "tests.support.card.inductors_kernels", package, *flags).split()))
+    print(errors)
+    assert len(errors) == 2 and max(errors) < limit
+
+
 def compare_delta_rules(capability):
     """In FP32, at the real head size, with prompts that end before, on and after the edge of a chunk."""
     show_torch_a_card(capability, 24 << 30)
@@ -55,29 +78,6 @@ def test_the_delta_rule_in_tritons_interpreter(capability):
     error, untouched_by_neighbours = python("-c", script).split()
     print("largest relative error:", error)
     assert float(error) < 1e-4 and untouched_by_neighbours == "True"
-
-
-@pytest.mark.parametrize(
-    ("flags", "most"),
-    [("--capability 8.6", 499), ("--capability 9.0 --overlays 8 --quantization int8", 1050)],
-    ids=["bf16", "int8"],
-)
-def test_the_kernels_compile_once_for_all_lengths_and_are_few(flags, most):
-    report = python("-m", "benchmarks.launches", *flags.split(), "--tokens", "32", "125", "128", "4096", "16384")
-    launches = dict(re.findall(r"^\| 128 \| (.+?) \| ([\d,]+) \|", report, re.MULTILINE))
-    assert launches["the delta rule"] == "96" and ("INT8 products" in launches) == ("int8" in flags)
-    assert 400 < int(launches["total"].replace(",", "")) <= most
-
-
-@pytest.mark.parametrize(("flags", "limit"), [([], 1e-5), (["int8"], 0.03)], ids=["bf16", "int8"])
-def test_inductors_cuda_kernels_in_tritons_interpreter(tmp_path, flags, limit):
-    """With Fev's head size, and its two value heads to a key head, so that the same kernels are joined."""
-    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
-    package = build_package(tmp_path / "fev", TINY | heads)
-    build_overlay(package, tmp_path / "overlay")
-    errors = list(map(float, python("-m", "tests.support.card.inductors_kernels", package, *flags).split()))
-    print(errors)
-    assert len(errors) == 2 and max(errors) < limit
 
 
 @pytest.mark.parametrize(("plugin", "warns"), [("", True), ("import fev4b_vllm.vllm_plugin.fev_model", False)])

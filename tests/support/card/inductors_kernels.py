@@ -35,12 +35,15 @@ def interpret_inductors_kernels():
         setattr(triton_helpers.libdevice, name, elementwise(functions.get(name) or getattr(np, name)))
     triton_helpers.max2, triton_helpers.min2 = tl.max, tl.min  # it would run their own reductions an element at a time
 
-    def with_large_blocks(self, *_, **__):
+    run = CachingAutotuner.run
+
+    def with_large_blocks(self, *args, **kwargs):
         """The interpreter's time goes by the number of blocks."""
         sizes = self.configs[0].kwargs
         sizes |= {name: max(size, 64 if "R0" in name else 256) for name, size in sizes.items() if "BLOCK" in name}
+        return run(self, *args, **kwargs)
 
-    CachingAutotuner.precompile = with_large_blocks
+    CachingAutotuner.run = with_large_blocks
 
 
 def main(package, int8):

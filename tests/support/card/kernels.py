@@ -13,7 +13,7 @@ import torch
 
 from fev4b_vllm.backbone import int8, projection
 from tests.support.backbone import step
-from tests.support.card.device import show_triton_a_card
+from tests.support.card.device import long_imports, show_triton_a_card
 from tests.support.card.graphs import as_launch
 
 ATTENTION_DTYPE = torch.bfloat16
@@ -77,27 +77,37 @@ def with_a_gpus_products(patch=setattr):
     patch(torch, "_int_mm", int_mm)
 
 
+@long_imports()
 def interpret_triton(capability):
     assert "triton" not in sys.modules
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
+    from triton.runtime import interpreter
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
     show_triton_a_card(capability)
     precisions = (*interpreter_builder.options.allowed_dot_input_precisions, "bf16x3")  # it computes all in FP32
+    # It would compute each integer sum twice, for an assertion that only its debug mode makes.
     interpreter_builder.options = dataclasses.replace(
-        interpreter_builder.options, allowed_dot_input_precisions=precisions
+        interpreter_builder.options, allowed_dot_input_precisions=precisions, sanitize_overflow=False
     )
 
     def untuned(self, *args, **kwargs):
         largest = max(self.configs, key=lambda config: sum(config.kwargs.values()))  # the fewest programs
         return self.fn.run(*args, **kwargs, **largest.all_kwargs())
 
-    execute = GridExecutor.__call__
+    execute, patch_language, patched = GridExecutor.__call__, interpreter._patch_lang, {}
+
+    def once_a_launch(function):
+        """The interpreter would patch Triton's language again at each call that a kernel makes."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
 
     def in_fp32(self, *args, **kwargs):
         """The interpreter would do integer arithmetic on the bits of BF16 values."""
+        patched.clear()
         kwargs |= dict(zip(self.arg_names, args, strict=False))
         narrow = {name: each for name, each in kwargs.items() if getattr(each, "dtype", None) is torch.bfloat16}
         wide = {name: each.float() for name, each in narrow.items()}
@@ -106,7 +116,7 @@ def interpret_triton(capability):
         for name, each in narrow.items():
             each.copy_(wide[name])
 
-    Autotuner.run = untuned
+    Autotuner.run, interpreter._patch_lang = untuned, once_a_launch
     GridExecutor.__call__ = as_launch(in_fp32)
 
     from fla.ops.common import chunk_delta_h
