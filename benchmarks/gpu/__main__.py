@@ -7,6 +7,7 @@ are random, in Fev's shape, and take 9 GB in the temporary folder. The oracle al
 
 import argparse
 import functools
+import gc
 import os
 import signal
 import sys
@@ -68,6 +69,7 @@ def _run(arguments: argparse.Namespace, scratch: Path, deadline: float) -> bool:
         _pretend_a_card(scratch)
     from benchmarks.gpu import measure  # only now, because Triton reads its mode when it is imported
 
+    gc.freeze()  # or each `free_the_gpu` would walk all the imported modules
     server = None
     if CUDA_WHEEL and not (arguments.backbone or arguments.profile):
         from benchmarks.gpu.server import measure_server
@@ -80,8 +82,8 @@ def _run(arguments: argparse.Namespace, scratch: Path, deadline: float) -> bool:
 def _pretend_a_card(scratch: Path) -> None:
     from tests.support.card import device, kernels
 
-    # Inductor would reuse CPU code that it made for another vector width, which gives NaN.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
+    # Inductor would reuse CPU code that it made for another vector width, which gives NaN. So only tests share a cache.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("REHEARSAL_CACHE", str(scratch / "inductor"))
     BUCKETS[:] = [32, 96, 160]
     device.show_torch_a_card((9, 0), 80 << 30)
     kernels.as_on_a_gpu((9, 0), backend="inductor")

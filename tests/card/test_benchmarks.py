@@ -34,10 +34,9 @@ def phases(report):
     [
         (GIB_OF_16_GB, []),
         (GIB_OF_16_GB, ["--overlays", 32]),
-        (GIB_OF_24_GB, ["--profiling-step"]),
-        (GIB_OF_24_GB, ["--overlays", 8]),
+        (GIB_OF_24_GB, ["--overlays", 8, "--profiling-step"]),
     ],
-    ids=["16", "16-overlays", "24", "24-overlays"],
+    ids=["16", "16-overlays", "24-overlays"],
 )
 def test_fev_starts_at_full_length(gib, flags):
     report = benchmark("first_start", "--card-gib", gib, *flags)
@@ -82,10 +81,12 @@ def test_the_gpu_benchmark_rehearses_the_server(flags):
     assert report.count("The server over HTTP, on the fused backend") == report.count("The backends agree") == 2
 
 
+@pytest.mark.xdist_group("inductor")
 @pytest.mark.parametrize("flag", ["--profile", "--backbone"])
-def test_the_gpu_benchmark_rehearses_the_backbone(flag):
-    """Here Inductor's kernels run too, built for the CPU."""
-    report = benchmark("gpu", "--rehearse", "--minutes", 30, flag)
+def test_the_gpu_benchmark_rehearses_the_backbone(flag, tmp_path_factory):
+    """Here Inductor's kernels run too, built for the CPU. The second case finds them in the cache."""
+    cache = str(tmp_path_factory.getbasetemp() / "inductor")
+    report = benchmark("gpu", "--rehearse", "--minutes", 30, flag, REHEARSAL_CACHE=cache)
     assert report.splitlines()[-1].startswith("PASS") and "vLLM's profiling step" in report
     assert "times our latency" in report and ("One prompt of 70 tokens" in report) == (flag == "--profile")
     assert "With 2 overlays" in report and "of one adapter's throughput" in report
