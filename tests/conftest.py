@@ -23,12 +23,23 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share an engine stay in one lane. The others go to whichever lane is free."""
+    """Tests that share an engine or a module's fixtures stay in one lane. The others go to whichever lane is free.
+
+    Those that start vLLM come first, so that the short ones even out the lanes at the end.
+    """
+
+    def shares_an_engine(item):
+        return bool({"real", "keyed_overlay"} & {*item.fixturenames})
+
+    def may_start_vllm(item):
+        return item.path.parent.name in ("real", "card") and item.path.name != "test_kernels.py"
+
     for item in items:
-        if {"real", "keyed_overlay"} & {*item.fixturenames}:
+        if shares_an_engine(item):
             item.add_marker(pytest.mark.xdist_group("shared"))
         elif item.path.parent.name not in ("real", "card", "backbone"):
-            item.add_marker(pytest.mark.xdist_group("fake"))
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    items.sort(key=lambda item: (not shares_an_engine(item), not may_start_vllm(item)))
 
 
 @pytest.fixture(scope="session")
