@@ -69,7 +69,7 @@ def test_a_step_that_outgrows_the_card_fails_the_start(tmp_path):
     """The fault: each token of the profiling step becomes a sequence, for which fla allocates 1 MiB."""
     (tmp_path / "sitecustomize.py").write_text("from fev4b_vllm.backbone import layout; layout.SHORTEST_PROMPT = 1")
     flags = ("--card-gib", GIB_OF_24_GB, "--profiling-step")
-    report = benchmark("first_start", *flags, status=1, PYTHONPATH=str(tmp_path))
+    report = benchmark("first_start", *flags, status=1, PYTHONPATH=f"{tmp_path}:{ROOT}")
     assert "FAIL: it runs out of memory" in report.splitlines()[-1] and phases(report)["vLLM's profiling step"][2] > 24
 
 
