@@ -26,6 +26,7 @@ from tests.support.parity import FP32_LIMIT, assert_parity, random_requests
 from tests.support.server import FAKE, PATIENT, REAL, Server, noul_request
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WIDE = {"state": "7", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(255)))}}}
 
 
 @pytest.fixture(scope="module")
@@ -110,9 +111,12 @@ def test_the_lean_is_computed_once_and_not_counted_as_usage(folder, engine):
     assert engine.started[1] > 3 * tokens and engine.started[2:] == [tokens] * 5
 
 
-def test_probabilities_equal_transformers_in_fp32(folder, tokenizer):
-    wide = {"state": "7", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(255)))}}}
-    requests = [*random_requests(4), wide]
+@pytest.mark.parametrize(
+    "requests",
+    [random_requests(4), pytest.param([WIDE, *random_requests(1)], marks=pytest.mark.slow)],
+    ids=["usual", "wide"],
+)
+def test_probabilities_equal_transformers_in_fp32(folder, tokenizer, requests):
     with Server(REAL, "--model", HUB_ID, "--dtype", "float32", *PATIENT) as server:
         responses = server.decide_at_once(requests)
         assert server.has_marked_progress(0)
