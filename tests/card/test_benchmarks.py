@@ -53,6 +53,11 @@ def test_int8_starts_where_the_bf16_weights_would_not_fit():
     assert phases(report)["Loading the weights"][2] < 5  # in BF16 they take 7.9 GiB
 
 
+def test_the_27b_of_v13_starts_at_full_length_on_an_80_gb_card():
+    report = benchmark("first_start", "--card-gib", 79, "--model", "v1.3", "--size", "27b")
+    assert report.endswith("fused backend in CUDA graphs, for prompts of up to 32768 tokens.\n")
+
+
 def test_the_27b_needs_int8_for_a_48_gb_card():
     report = benchmark("first_start", "--card-gib", 44.5, "--size", "27b", status=1)
     assert re.search(r"needs at least (49|5\d)\.\d GiB.*--quantization", report)
