@@ -6,7 +6,6 @@
 from typing import Any
 
 from fev4b_vllm.engine.child import host
-from fev4b_vllm.model.spec import Model
 from fev4b_vllm.settings import EngineSettings
 
 
@@ -23,7 +22,7 @@ async def skip_self_check(*_: object) -> None:
     """Constant logits would fail it."""
 
 
-def free_engine(model: Model, settings: EngineSettings) -> Any:
+def free_engine(model: Any, settings: EngineSettings) -> Any:
     engine = host.vllm_engine(model, settings)  # first, so that its log shows what importing vLLM takes
     from fev4b_vllm.engine.child import vllm_engine
 
