@@ -15,3 +15,10 @@ def file_version(path: Path) -> FileVersion:
     """Follows symlinks, so that pointing a link at another file counts as a change."""
     status = path.stat()
     return FileVersion(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def version_or_none(path: Path) -> FileVersion | None:
+    try:
+        return file_version(path)
+    except OSError:
+        return None

@@ -15,6 +15,9 @@ MAX_OVERLAYS = 32  # each adds about 0.4% to every token's arithmetic
 
 WORKERS = Setting("tensor_parallel_size"), " times ", Setting("data_parallel_size")  # for messages
 
+# Marks the flags that the tools lack, and is their heading in --help. A tool's results must come from one model.
+SERVER_ONLY = "Overlays that change while the server runs"
+
 QuestionMode = Literal["joint", "separate"]
 
 
@@ -40,6 +43,11 @@ class Overlay(NamedTuple):
     folder: Path
 
 
+def check_overlay_name(name: object) -> None:
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}", name)):
+        raise ValueError(f"{name!r} is no name. Use up to 100 ASCII letters and digits, with _ . : / - between.")
+
+
 def _read_overlays(given: object) -> list[Overlay]:
     """A list of NAME=DIR, or from Python also a mapping."""
     if isinstance(given, Mapping):
@@ -53,8 +61,7 @@ def _read_overlays(given: object) -> list[Overlay]:
     for name, folder in pairs:
         if not (folder and isinstance(folder, str | os.PathLike)):
             raise ValueError(f"{name!r} needs a name and a folder, as in support=overlays/support.")
-        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}", name)):
-            raise ValueError(f"{name!r} is no name. Use up to 100 ASCII letters and digits, with _ . : / - between.")
+        check_overlay_name(name)
         if name in overlays:
             raise ValueError(f"Two overlays are called {name}.")
         overlays[name] = Overlay(name, Path(folder))
@@ -74,6 +81,12 @@ class ModelSettings(Settings):
         [],
         title="NAME=DIR",
         description=f"an overlay to serve beside Fev, for requests whose model is NAME; up to {MAX_OVERLAYS} times",
+    )
+    overlay_dir: Annotated[Path | None, SERVER_ONLY] = Field(
+        None, description="serves each subfolder as an overlay under its name, and follows changes without a restart"
+    )
+    max_overlays: Annotated[int, SERVER_ONLY] = Field(
+        8, ge=1, le=MAX_OVERLAYS, description="overlays of --overlay-dir to reserve room for"
     )
     served_model_name: str | None = Field(None, min_length=1, description="the name in requests and responses")
     model_alias: list[Annotated[str, Field(min_length=1)]] = Field(
@@ -97,6 +110,15 @@ class ModelSettings(Settings):
             raise StartupError("Give either a folder (", folder, ") or a Hub id (", hub_id, ").")
         if self.revision and not self.model:
             raise StartupError(Setting("revision"), " goes with ", hub_id, ".")
+        return self
+
+    @model_validator(mode="after")
+    def _room_for_overlays(self) -> Self:
+        if "max_overlays" in self.model_fields_set and not self.overlay_dir:
+            raise StartupError(Setting("max_overlays"), " goes with ", Setting("overlay_dir"), ".")
+        if self.overlay_dir and len(self.overlay) + self.max_overlays > MAX_OVERLAYS:
+            both = Setting("overlay"), " and ", Setting("max_overlays")
+            raise StartupError(both, f" together may have up to {MAX_OVERLAYS} overlays.")
         return self
 
 

@@ -28,10 +28,15 @@ def log(caplog, monkeypatch):
     return caplog
 
 
+def name_of(keys, secret):
+    key = keys.find(secret)
+    return key and key.name
+
+
 def settle(keys, path):
     """Whom A, B and C name, once the file has rested."""
     keys.poll(path, keys.poll(path, None))
-    return [keys.name_of(key) for key in (A, B, C)]
+    return [name_of(keys, key) for key in (A, B, C)]
 
 
 def test_keys_rotate_in_a_running_server_and_count_by_name(start_fake, path):
@@ -81,7 +86,7 @@ def test_a_broken_file_lets_no_one_new_in(path, log, content, names):
     keys = Keys(None, path)
     path.write_text(content)
     assert settle(keys, path) == names
-    assert keys.required and keys.file_is_broken and keys.name_of("Found") is None
+    assert keys.required and keys.file_is_broken and name_of(keys, "Found") is None
     assert "--api-key-file" in log.text and "CANARY" not in log.text
     with pytest.raises(StartupError, match="--api-key-file") as refusal:
         Keys(None, path)
@@ -96,7 +101,7 @@ def test_a_file_that_is_being_written_is_not_read(path):
     for end in range(len(C)):
         path.write_text(f"new {C[:end]}")
         seen = keys.poll(path, seen)
-        assert (keys.name_of(C[:end]), keys.name_of(A)) == (None, "web")
+        assert (name_of(keys, C[:end]), name_of(keys, A)) == (None, "web")
 
 
 def test_a_file_that_cannot_be_read_for_a_while(path, monkeypatch):
@@ -139,4 +144,4 @@ def test_a_file_as_editors_save_it(tmp_path_factory, names, line_end, gap, encod
     path = tmp_path_factory.getbasetemp() / "edited-keys"
     path.write_bytes(line_end.join(f"{name}{gap}{key}" for key, name in names.items()).encode(encoding))
     keys = Keys(None, path)
-    assert {key: keys.name_of(key) for key in names} == names
+    assert {key: name_of(keys, key) for key in names} == names

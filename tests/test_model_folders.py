@@ -55,7 +55,11 @@ def test_the_real_config_files_are_accepted(shared, package_copy):
         shutil.copyfile(shared / "fev-4b" / name, package_copy / name)
     write_manifest(package_copy)
     model = load(package_copy)
-    assert (model.adapters[0].temperature, model.adapters[0].scale, model.codes[-1]) == (1.5539092221462472, 2.0, "JT")
+    assert (model.adapters[0].temperature, model.overlay_base.config.scale, model.codes[-1]) == (
+        1.5539092221462472,
+        2.0,
+        "JT",
+    )
 
 
 @pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "0.2.1"])
@@ -168,7 +172,7 @@ def test_lora_options_that_are_null_or_empty_are_off(package_copy):
     off = dict.fromkeys(["use_dora", "use_rslora", "lora_bias", "rank_pattern"]) | {"alora_invocation_tokens": []}
     edit_json(package_copy / "adapter/adapter_config.json", **off)
     write_manifest(package_copy)
-    assert load(package_copy).adapters[0].scale == 2
+    assert load(package_copy).overlay_base.config.scale == 2
 
 
 def test_peft_prefixes_are_accepted(package_copy):
@@ -177,7 +181,7 @@ def test_peft_prefixes_are_accepted(package_copy):
 
     edit_tensors(package_copy / ADAPTER, wrap)
     write_manifest(package_copy)
-    assert load(package_copy).adapters[0].scale == 2
+    assert load(package_copy).overlay_base.config.scale == 2
 
 
 def test_an_overlay_replaces_adapter_temperature_and_name(package, tmp_path):

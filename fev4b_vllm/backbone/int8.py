@@ -33,10 +33,9 @@ class Int8Projection(Projection):
         column_squares = sum(piece.float().square().sum(0) for piece in pieces)
         self.smoothing = frozen((_floored(column_squares) / _floored(samples.float().square().mean(0))) ** 0.25)
 
-        inverse = 1 / (self.smoothing * len(self.hadamard))  # a rotation of both sides multiplies a product by its size
-        integers, scales = zip(*(_quantize_rows(self._rotate(piece * inverse)) for piece in pieces), strict=True)
+        integers, scales = zip(*(_quantize_rows(self._for_rotated_input(piece)) for piece in pieces), strict=True)
         # The adapters take the rotated input too, before it is quantized, so that no other copy of it is needed.
-        self.lora_a = frozen(self._rotate(torch.cat([each.a for each in adapters]) * inverse).to(dtype))
+        self.lora_a = frozen(self._for_rotated_input(torch.cat([each.a for each in adapters])).to(dtype))
         self.product = product_for(weight)(torch.cat(integers), torch.cat(scales))
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
@@ -49,6 +48,13 @@ class Int8Projection(Projection):
         if torch.compiler.is_compiling():  # Inductor joins a sum to the next kernel, but not an addmm
             return (output + linear(self.reduce(x, adapters), self.lora_b)).to(dtype)
         return output.to(dtype).addmm_(self.reduce(x, adapters), self.lora_b.T)
+
+    def _write(self, ranks: slice, factors: Factors) -> None:
+        super()._write(ranks, factors._replace(a=self._for_rotated_input(factors.a)))
+
+    def _for_rotated_input(self, weight: Tensor) -> Tensor:
+        inverse = 1 / (self.smoothing * len(self.hadamard))  # a rotation of both sides multiplies a product by its size
+        return self._rotate(weight * inverse)
 
     def _rotate(self, x: Tensor) -> Tensor:
         """Spreads each large value over a block of channels. Heads differ in magnitude, so each block mixes heads."""

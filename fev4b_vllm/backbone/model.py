@@ -1,7 +1,7 @@
 """Qwen3.5's text backbone as Fev uses it: noncausal attention, unmerged adapters, and no state between steps."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -107,6 +107,13 @@ class Backbone(nn.Module):
 
     def scale_adapters(self, adapters: Collection[int], factor: float) -> None:
         """In place, so that CUDA graphs see it. A power of two can be undone exactly."""
-        for module in self.modules():
-            if isinstance(module, Projection):
-                module.scale_adapters(adapters, factor)
+        for projection in self._projections():
+            projection.scale_adapters(adapters, factor)
+
+    def load_adapter(self, slot: int, tensors: Mapping[str, Tensor]) -> None:
+        """Overwrites one adapter. On a GPU that happens in place, so no graph has to be captured again."""
+        for projection in self._projections():
+            projection.load_adapter(slot, tensors)
+
+    def _projections(self) -> list[Projection]:
+        return [module for module in self.modules() if isinstance(module, Projection)]

@@ -1,7 +1,7 @@
 """A linear layer with its LoRA updates, unmerged: merging into BF16 weights would round small changes away."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class Factors(NamedTuple):
 class Projection(nn.Module):
     """All adapters' factors lie side by side, as if they were those of one adapter of a higher rank."""
 
+    factors_in: Callable[[Mapping[str, Tensor]], Factors]  # takes this layer's share from an adapter's tensors
+
     def __init__(self, adapters: Sequence[Factors], dtype: torch.dtype, spare_rows: int = 0) -> None:
         super().__init__()
         self.lora_a = frozen(pad(torch.cat([each.a for each in adapters]), (0, 0, 0, spare_rows)).to(dtype))
@@ -42,6 +44,15 @@ class Projection(nn.Module):
         is_chosen = torch.isin(self.owners, self.owners.new_tensor(list(adapters)))
         self.lora_a.data.mul_(torch.where(is_chosen, factor, 1.0)[:, None])
 
+    def load_adapter(self, slot: int, tensors: Mapping[str, Tensor]) -> None:
+        """Every adapter has the same rank."""
+        factors = self.factors_in(tensors)
+        if rank := len(factors.a):
+            self._write(slice(slot * rank, (slot + 1) * rank), factors)
+
+    def _write(self, ranks: slice, factors: Factors) -> None:
+        self.lora_a.data[ranks], self.lora_b.data[:, ranks] = factors
+
 
 class ConcatLoraProjection(Projection):
     """Wx + B(Ax) as [W B][x; Ax]: the update joins the base product's FP32 sum, and the output is written once."""
@@ -52,8 +63,7 @@ class ConcatLoraProjection(Projection):
         spare = 0 if packed else -lora_b.shape[1] % _ALIGNMENT
         super().__init__(adapters, weight.dtype, spare)
         concatenated = torch.cat([weight, pad(lora_b, (0, spare)).to(weight.dtype)], dim=1)
-        # oneDNN would otherwise rearrange the matrix at each call.
-        self.weight = frozen(torch.ops.mkldnn._reorder_linear_weight(concatenated, None) if packed else concatenated)
+        self.weight = frozen(_packed(concatenated) if packed else concatenated)
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         x = self._with_reduced(x, adapters) if len(self.lora_a) else x.to(self.lora_a.dtype)
@@ -65,6 +75,12 @@ class ConcatLoraProjection(Projection):
         wide.as_strided(x.shape, wide.stride()).copy_(x)  # for a slice, Inductor would launch one more kernel
         _fill_reduced(wide, self.lora_a, None if adapters is None else adapters[:, None] != self.owners)
         return wide
+
+    def _write(self, ranks: slice, factors: Factors) -> None:
+        concatenated = self.weight.data.to_dense()  # the same memory, unless it is packed
+        self.lora_a.data[ranks], concatenated[:, self.lora_a.shape[1] :][:, ranks] = factors
+        if self.weight.is_mkldnn:
+            self.weight = frozen(_packed(concatenated))
 
 
 class UpcastProjection(Projection):
@@ -107,6 +123,11 @@ def upcast_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def _onednn_takes(weight: Tensor) -> bool:
     return bool(weight.is_cpu and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _packed(weight: Tensor) -> Tensor:
+    """oneDNN would otherwise rearrange the matrix at each call."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, None)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -32,7 +32,9 @@ class RecordingProjection(UpcastProjection):
     def quantized(self, tokens: int) -> Int8Projection:
         """Calibrates on the first `tokens` inputs. A backbone on meta tensors, built only to be sized, has none."""
         samples = torch.cat(self._inputs)[:tokens] if self._inputs else self.weight
-        return Int8Projection(self.weight.data, self._adapters, samples, self._head_size, self._dtype)
+        quantized = Int8Projection(self.weight.data, self._adapters, samples, self._head_size, self._dtype)
+        quantized.factors_in = self.factors_in
+        return quantized
 
 
 class Int8Backbone(Backbone):

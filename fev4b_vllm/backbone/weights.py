@@ -78,22 +78,28 @@ class Weights:
     def column_parallel(self, inputs: int, **outputs: list[Heads]) -> nn.Module:
         """The named linear layers as one, with this rank's share of each one's outputs, side by side."""
         bases = [self.rows(f"{name}.weight", runs, inputs, dtype=torch.bfloat16) for name, runs in outputs.items()]
-        adapters = [adapter._column_parallel_factors(inputs, outputs) for adapter in self._each_adapter()]
-        return self.projection(torch.cat(bases), adapters, 1, self.dtype)
+        return self._adapted(torch.cat(bases), 1, lambda adapter: adapter._column_parallel_factors(inputs, outputs))
 
     def row_parallel(self, name: str, inputs: Heads, outputs: int) -> nn.Module:
         """A linear layer on this rank's share of the inputs. The ranks' results add up to the whole."""
         base = self.whole(f"{name}.weight", outputs, inputs.width, dtype=torch.bfloat16)
-        adapters = [adapter._row_parallel_factors(name, inputs, outputs) for adapter in self._each_adapter()]
-        return self.projection(base[:, self._share(inputs)].contiguous(), adapters, inputs.size, self.dtype)
+        share = base[:, self._share(inputs)].contiguous()
+        return self._adapted(share, inputs.size, lambda adapter: adapter._row_parallel_factors(name, inputs, outputs))
 
     def require_all_taken(self) -> None:
         if unused := set(self.tensors).union(*self.adapters) - self.taken:
             raise WeightsError(f"holds the tensor {min(unused)}, which its config has no place for")
 
-    def _each_adapter(self) -> list[Self]:
-        """A checkpoint without an adapter gets one empty adapter."""
-        return [replace(self, tensors=tensors) for tensors in self.adapters or [{}]]
+    def _adapted(self, base: Tensor, head_size: int, cut: Callable[[Self], Factors]) -> nn.Module:
+        bare = replace(self, tensors={}, adapters=())  # the projection outlives the mapped files
+
+        def factors_in(tensors: Mapping[str, Tensor]) -> Factors:
+            return cut(replace(bare, tensors=tensors))
+
+        # A checkpoint without an adapter gets one empty adapter.
+        projection = self.projection(base, list(map(factors_in, self.adapters or [{}])), head_size, self.dtype)
+        projection.factors_in = factors_in
+        return projection
 
     def _column_parallel_factors(self, inputs: int, outputs: Mapping[str, list[Heads]]) -> Factors:
         lora_as, lora_bs = [], []

@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     serve = commands.add_parser("serve", help="serve the System One API", allow_abbrev=False)
-    add_flags(serve, ModelSettings, HttpSettings, QueueSettings, EngineSettings)
+    add_flags(serve, ModelSettings, HttpSettings, QueueSettings, EngineSettings, is_server=True)
 
     summary = "start the engine, compare its answers with those that Fev's author recorded, and time it"
     check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from fev4b_vllm.settings import Settings
+from fev4b_vllm.settings import SERVER_ONLY, Settings
 
 S = TypeVar("S", bound=Settings)
 
@@ -28,12 +28,17 @@ class _SwitchOnce(_Once, argparse._StoreTrueAction): ...
 class _OnOrOffOnce(_Once, argparse.BooleanOptionalAction): ...
 
 
-def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
-    fields = {name: field for settings in classes for name, field in _fields(settings).items()}
-    parser.set_defaults(fields=fields, variables={})
+def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings], is_server: bool = False) -> None:
+    groups: dict[str | None, dict[str, FieldInfo]] = {}
     for settings in classes:
-        group = parser.add_argument_group(settings.__doc__)
         for name, field in _fields(settings).items():
+            title = SERVER_ONLY if SERVER_ONLY in field.metadata else settings.__doc__
+            if is_server or title != SERVER_ONLY:
+                groups.setdefault(title, {})[name] = field
+    parser.set_defaults(fields={name: field for each in groups.values() for name, field in each.items()}, variables={})
+    for title, fields in groups.items():
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
             kinds = (field.annotation, *get_args(field.annotation))
             options: dict[str, Any] = {"help": field.description, "default": argparse.SUPPRESS, "action": _ValueOnce}
             if bool in kinds:

@@ -63,6 +63,10 @@ class EngineProcess:
         logits: list[Logits] = await self._ask(Call(next(self._call_ids), "score", (prompts, replica)))
         return logits
 
+    async def load_adapter(self, slot: int, weights: bytes) -> str | None:
+        fault: str | None = await self._ask(Call(next(self._call_ids), "load_adapter", (slot, weights)))
+        return fault
+
     async def peak_gpu_bytes(self) -> int | None:
         peak: int | None = await self._ask(Call(next(self._call_ids), "peak_gpu_bytes", ()))
         return peak

@@ -54,6 +54,9 @@ class Scorer(Protocol):
     async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
         """Run each prompt once. Cancelling drops those that haven't started."""
 
+    async def load_adapter(self, slot: int, weights: bytes) -> str | None:
+        """Fills a slot that no request is using from a safetensors file, and checks it. Returns the fault, if any."""
+
     async def peak_gpu_bytes(self) -> int | None:
         """The most memory that torch has held on one card of the first replica. None on a CPU."""
 
@@ -65,6 +68,8 @@ class Scorer(Protocol):
 
 class CheckedEngine(Protocol):
     """An engine, as the start-up checks see it."""
+
+    async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]: ...
 
     async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
         """Scores them like callers' prompts: padded, and replayed as a graph if they fit a bucket."""

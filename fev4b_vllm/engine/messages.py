@@ -28,7 +28,7 @@ class Call:
     """Of a method of the child's `Scorer`. It is answered with a `Reply`."""
 
     call: int
-    method: Literal["score", "peak_gpu_bytes"]
+    method: Literal["score", "load_adapter", "peak_gpu_bytes"]
     arguments: tuple[object, ...]
 
 

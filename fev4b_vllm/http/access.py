@@ -11,7 +11,7 @@ from fastapi.datastructures import Headers
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.http import playground
-from fev4b_vllm.http.keys import Keys
+from fev4b_vllm.http.keys import Key, Keys
 from fev4b_vllm.settings import HttpSettings
 
 PROBES = ("/health", "/ready")
@@ -23,8 +23,8 @@ class Access:
     hosts: Collection[str] | None = None  # the names that `Host` may have beside loopback addresses; None for any
     pages: Collection[str] = ()  # the playground's paths, which need no key
 
-    def check(self, method: str, path: str, headers: Headers) -> str | None:
-        """Returns the name of the caller's key, or None if it needs no key."""
+    def check(self, method: str, path: str, headers: Headers) -> Key | None:
+        """Returns the caller's key, or None if it needs no key."""
         if self.hosts is not None:
             # Stops DNS rebinding: a web page can point its domain at 127.0.0.1, but Host still shows that domain.
             for host in map(_host_name, headers.getlist("host")):
@@ -34,9 +34,11 @@ class Access:
                     )
         if not self.keys.required or (method in ("GET", "HEAD") and (path in PROBES or path in self.pages)):
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (name := self.keys.name_of(key)):
-            return name
+        scheme, _, secret = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and (key := self.keys.find(secret)):
+            if key.models is not None and path == "/metrics":
+                raise HTTPException(403, "This key is limited to some models, and the metrics name them all.")
+            return key
         raise HTTPException(401, "Send the server's key as `Authorization: Bearer`.", {"www-authenticate": "Bearer"})
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from starlette.types import Scope
 
+from fev4b_vllm.http.keys import Key
 from fev4b_vllm.http.responses import error_type
 from fev4b_vllm.logs import log_event
 from fev4b_vllm.serving.decider import Trace
@@ -37,7 +38,7 @@ class RequestContext:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     callers_id: str | None = None
     traceparent: str | None = None
-    key_name: str | None = None
+    key: Key | None = None
     problem_type: str | None = None  # why the request was invalid, such as max_tokens_exceeded
     trace: Trace = field(default_factory=Trace)
     started: float = field(default_factory=time.perf_counter)
@@ -65,6 +66,11 @@ class RequestContext:
                 self.traceparent = None if has_stray_fields else parent[1].decode()
 
     @property
+    def models(self) -> frozenset[str] | None:
+        """The models that the caller may see and use, or None for all."""
+        return self.key.models if self.key else None
+
+    @property
     def seconds(self) -> float:
         return time.perf_counter() - self.started
 
@@ -90,7 +96,7 @@ class RequestContext:
             "ms": round(self.seconds * 1000, 1),
             **{f"{stage}_ms": round(spent * 1000, 1) for stage, spent in self.stage_seconds.items()},
             "error": self.problem_type or error_type(status),
-            "key_name": self.key_name,
+            "key_name": self.key and self.key.name,
             "request_id": self.callers_id,
             "traceparent": self.traceparent,
             "overlay": chosen.name if chosen and chosen.adapter else None,

@@ -88,7 +88,8 @@ async def decisions(http: Request) -> Response:
 async def tokenize(http: Request) -> Response:
     """A request's prompts and token count, with no inference. Too many tokens are no error here."""
     state, request = AppState.of(http), await _read(http, validate_request)
-    return json_response(await state.run(http, lambda decider: decider.tokenize(request, state.limits)))
+    models = RequestContext.of(http.scope).models
+    return json_response(await state.run(http, lambda decider: decider.tokenize(request, state.limits, models)))
 
 
 async def _read(http: Request, validate: Callable[[Any], T]) -> T:
@@ -110,8 +111,9 @@ async def _read(http: Request, validate: Callable[[Any], T]) -> T:
 
 
 async def _decide(http: Request, request: DecisionRequest, original: OpenAIRequest | None = None) -> Response:
-    state, trace = AppState.of(http), RequestContext.of(http.scope).trace
-    response = await state.run(http, lambda decider: decider.decide(request, trace, state.limits))
-    identity = state.decider.registry.find(response["model"]).identity
+    state, context = AppState.of(http), RequestContext.of(http.scope)
+    trace = context.trace
+    response = await state.run(http, lambda decider: decider.decide(request, trace, state.limits, context.models))
+    assert trace.chosen  # the version that answered; by now its name may stand for another
     body = openai_dialect.from_system_one(original, response) if original else response
-    return json_response(body, headers={IDENTITY_HEADER: identity.digest})
+    return json_response(body, headers={IDENTITY_HEADER: trace.chosen.identity.digest})

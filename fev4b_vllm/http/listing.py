@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
 
+from fev4b_vllm.http.context import RequestContext
 from fev4b_vllm.http.openapi import error_responses
 from fev4b_vllm.http.responses import ErrorForOpenAI
 from fev4b_vllm.http.state import AppState
@@ -46,9 +47,9 @@ class ModelList(TypedDict):
 
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(http: Request) -> dict[str, Any]:
-    """The served models, the default first."""
-    decider = AppState.of(http).decider
-    models = [_describe(entry, decider.model.release_date) for entry in decider.registry.entries]
+    """The served models that the caller's key may use, the default first."""
+    decider, allowed = AppState.of(http).decider, RequestContext.of(http.scope).models
+    models = [_describe(entry, decider.model.release_date) for entry in decider.registry.visible(allowed)]
     return {"models": models, "object": "list", "data": models}
 
 
@@ -60,8 +61,8 @@ async def list_models(http: Request) -> dict[str, Any]:
 )
 async def describe_model(http: Request) -> dict[str, Any]:
     """The model that answers to a name. An alias gives that model under its own name."""
-    decider = AppState.of(http).decider
-    return _describe(decider.registry.find(http.path_params["name"]), decider.model.release_date)
+    decider, allowed = AppState.of(http).decider, RequestContext.of(http.scope).models
+    return _describe(decider.registry.find(http.path_params["name"], allowed), decider.model.release_date)
 
 
 def _describe(entry: ServedModel, release_date: str) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """Prometheus metrics. They hold nothing that a caller wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from fev4b_vllm.http.context import STAGES, RequestContext
 from fev4b_vllm.http.keys import Keys
@@ -10,6 +13,17 @@ from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.admission import Admission
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+@dataclass(eq=False)
+class _OverlayFaults(Collector):
+    state: AppState
+
+    def collect(self) -> Iterator[Metric]:
+        folder = self.state.loaded and self.state.loaded.overlay_dir
+        failures, broken = (folder.failures, len(folder.broken)) if folder else (0, 0)
+        yield CounterMetricFamily("fev_overlay_failures", "Times that an overlay was refused", failures)
+        yield GaugeMetricFamily("fev_overlays_broken", "Overlays whose present version isn't served", broken)
 
 
 class Metrics:
@@ -56,6 +70,7 @@ class Metrics:
             lambda: bool(state.loaded and state.loaded.info and state.loaded.info.fast_path_failure),
         )
         gauge("fev_key_file_broken", "1 while --api-key-file has a fault", lambda: keys.file_is_broken)
+        registry.register(_OverlayFaults(state))
 
     def record(self, context: RequestContext, status: int) -> None:
         self._requests.labels(context.route, status).inc()
@@ -65,9 +80,9 @@ class Metrics:
         if answered_tokens:
             self._tokens.inc(answered_tokens)
             self._total.observe(context.seconds)
-        if context.key_name:
-            self._key_requests.labels(context.key_name, context.route, status).inc()
-            self._key_tokens.labels(context.key_name).inc(answered_tokens)
+        if context.key:
+            self._key_requests.labels(context.key.name, context.route, status).inc()
+            self._key_tokens.labels(context.key.name).inc(answered_tokens)
         if chosen := context.trace.chosen:
             self._model_requests.labels(chosen.name, status).inc()
             self._model_tokens.labels(chosen.name).inc(answered_tokens)

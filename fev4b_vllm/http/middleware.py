@@ -102,7 +102,7 @@ class AuthMiddleware:
             return await self.app(scope, receive, send)
         context = RequestContext.of(scope)
         try:
-            context.key_name = self.access.check(scope["method"], context.path, Headers(scope=scope))
+            context.key = self.access.check(scope["method"], context.path, Headers(scope=scope))
             await self.app(scope, receive, send)
         except ClientDisconnect:
             # No one receives this, but the middleware around us needs a status.

@@ -44,6 +44,11 @@ def reading(path: Path, remedy: str = _DOWNLOAD_AGAIN) -> Iterator[None]:
         raise damaged(path, f"is corrupt or incomplete ({type(error).__name__}: {error})", remedy) from None
 
 
+def read_bytes(path: Path, remedy: str = _DOWNLOAD_AGAIN) -> bytes:
+    with reading(path, remedy):
+        return path.read_bytes()
+
+
 def read_json(path: Path, schema: type[File], remedy: str | None = None) -> File:
     """`remedy` is for a file that the user wrote. Any other is either damaged, or of a model that we can't run."""
     with reading(path, remedy or _DOWNLOAD_AGAIN):

@@ -39,7 +39,7 @@ def load_model(settings: ModelSettings, vet: Callable[[ChatModel], object] = lam
     if isinstance(model, ChatModel):
         model = chat.verify_chat_model(model)
     elif package.is_package(folder):
-        model = package.verify_package(model, overlays, with_released_adapter=not settings.adaptation_dir)
+        model = package.verify_package(model, overlays, settings)
     else:
         model = checkpoint.verify_decider(model)
     return replace(model, hub_ids=(*model.hub_ids, *filter(None, [settings.model, _cached_hub_id(folder)])))
@@ -61,9 +61,8 @@ def _describe(folder: Path, settings: ModelSettings) -> Model:
     model: Model
     if package.is_package(folder):
         model = package.describe_package(folder)
-    elif settings.adaptation_dir or settings.overlay:
-        setting = Setting("adaptation_dir" if settings.adaptation_dir else "overlay")
-        raise StartupError(setting, f" needs the Fev package, and {folder} has no manifest.json.")
+    elif given := [name for name in ("adaptation_dir", "overlay", "overlay_dir") if getattr(settings, name)]:
+        raise StartupError(Setting(given[0]), f" needs the Fev package, and {folder} has no manifest.json.")
     elif files.has_any(folder, *checkpoint.DECIDER_FILES):
         model = checkpoint.describe_decider(folder, _own_name(folder))
     else:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fev4b_vllm.errors import Setting, StartupError
 from fev4b_vllm.model import adapter, checkpoint, files, overlay
 from fev4b_vllm.model.schemas import FevConfig, FevManifest
 from fev4b_vllm.model.spec import Adapter, DecisionModel
@@ -33,6 +34,8 @@ def requested_overlays(settings: ModelSettings) -> list[Overlay]:
         overlays.insert(0, Overlay(f"{FEV_NAME}-{folder.name}", folder))
     for each in overlays:
         overlay.require_files(each.folder)
+    if settings.overlay_dir and not settings.overlay_dir.expanduser().is_dir():
+        raise StartupError(Setting("overlay_dir"), f": {settings.overlay_dir} is not a folder. Create it first.")
     return overlays
 
 
@@ -47,7 +50,7 @@ def describe_package(root: Path) -> DecisionModel:
     return replace(base, version=f"Fev-4B {version}", release_date=date, hub_ids=(FEV_HUB_ID,))
 
 
-def verify_package(model: DecisionModel, overlays: Sequence[Overlay], with_released_adapter: bool) -> DecisionModel:
+def verify_package(model: DecisionModel, overlays: Sequence[Overlay], settings: ModelSettings) -> DecisionModel:
     root = model.weights_dir.parent
     if model.version.removeprefix("Fev-4B ") not in _RELEASE_DATES:
         logger.warning("This server doesn't know %s. Run `fev4b-vllm check` once, to test its answers", model.version)
@@ -55,17 +58,14 @@ def verify_package(model: DecisionModel, overlays: Sequence[Overlay], with_relea
     needed = [*(root / name for name in PACKAGE_FILES), *checkpoint.decider_files(model.weights_dir)]
     digests = files.hash_files(needed, root / "manifest.json")
     checkpoint.check_readout(model)
-    shapes = files.weight_shapes(model.weights_dir)
-
-    def load(name: str, folder: Path, origin: str, temperature: float, fingerprint: str) -> Adapter:
-        path, scale = folder / adapter.WEIGHTS, adapter.check_adapter(folder, shapes)
-        return Adapter(name, fingerprint, temperature, path=path, scale=scale, origin=origin)
+    base = overlay.base_of(root, digests)
 
     adapters = []
-    if with_released_adapter:
-        adapters.append(load(FEV_NAME, root / "adapter", "released", model.temperature, files.fingerprint(digests)))
-    for name, folder in overlays:
-        temperature, own_digests = overlay.verify(folder, root)
-        fingerprint = files.fingerprint(digests | own_digests, temperature)
-        adapters.append(load(name, folder, f"overlay {folder.name}", temperature, fingerprint))
-    return replace(model, adapters=adapters)
+    if not settings.adaptation_dir:
+        path = root / "adapter" / adapter.WEIGHTS
+        adapter.check_adapter(path, files.read_bytes(path), base.config, base.shapes)
+        adapters.append(Adapter(FEV_NAME, files.fingerprint(digests), model.temperature, path=path, origin="released"))
+    adapters += [overlay.read_overlay(name, folder, base)[0] for name, folder in overlays]
+    # One more than the overlays, so that a replacement can be checked while the version before it still serves.
+    spare_slots = settings.max_overlays + 1 if settings.overlay_dir else 0
+    return replace(model, adapters=adapters, overlay_base=base, spare_slots=spare_slots)

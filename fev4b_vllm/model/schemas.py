@@ -71,6 +71,10 @@ class AdapterConfig(ModelFile):
     alpha_pattern: dict[str, float] | None = Field(None, max_length=0)
     alora_invocation_tokens: list[int] | None = Field(None, max_length=0)
 
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / self.r
+
 
 class Adaptation(ModelFile):
     format: Literal["fev-adaptation-v1"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fev4b_vllm.backbone.config import BackboneConfig
+from fev4b_vllm.model.schemas import AdapterConfig
 from fev4b_vllm.prompt_formats import CHAT_FORMAT, DecisionFormat, PromptFormat
 
 
@@ -20,8 +21,17 @@ class Variant:
 @dataclass(frozen=True, kw_only=True)
 class Adapter(Variant):
     path: Path
-    scale: float
     origin: str
+
+
+@dataclass(frozen=True)
+class OverlayBase:
+    """What an overlay must fit. It is read once, as the package's folder may change while the weights stay loaded."""
+
+    identity: str
+    config: AdapterConfig  # every overlay has the released adapter's
+    shapes: dict[str, list[int]]  # of the checkpoint's tensors
+    digests: dict[Path, str]  # of the package's files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +40,17 @@ class _Model(Variant):
     release_date: str
     weights_dir: Path
     hub_ids: tuple[str, ...] = ()
+    spare_slots: int = 0  # for overlays that are loaded later. Until then, each holds a copy of the default adapter.
 
     @property
     def variants(self) -> Sequence[Variant]:
-        """All that one engine serves. The first is the default, and the others are overlays."""
+        """All that an engine starts with. The first is the default, and the others are overlays."""
         return [self]
+
+    @property
+    def slots(self) -> int:
+        """How many adapters the engine has room for. A prompt's `adapter` is one of these slots."""
+        return len(self.variants) + self.spare_slots
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +62,7 @@ class DecisionModel(_Model):
     readout: Path  # a matrix whose row i scores the option coded `codes[i]`
     codes: Sequence[str]
     adapters: Sequence[Adapter] = ()
+    overlay_base: OverlayBase | None = None  # only Fev has one
 
     @property
     def variants(self) -> Sequence[Variant]:

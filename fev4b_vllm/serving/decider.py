@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.serving.admission import Admission
 from fev4b_vllm.serving.offload import Offloader
+from fev4b_vllm.serving.overlay_dir import OverlayDir
 from fev4b_vllm.serving.prior_bias import PriorBiases
 from fev4b_vllm.serving.prompt_encoder import PromptEncoder
 from fev4b_vllm.serving.registry import ModelRegistry, ServedModel
@@ -50,6 +52,7 @@ class Decider:
         self.info: EngineInfo | None = None
         self.admission: Admission | None = None
         self._engine = engine
+        self.overlay_dir = OverlayDir.of(settings, model, self.registry, engine)
         self._queue = queue
         self._encoder = PromptEncoder(model, settings)
         self.max_questions = settings.max_questions
@@ -78,11 +81,13 @@ class Decider:
     async def start(self) -> EngineInfo:
         try:
             info = await self._engine.start()
+            self.registry.set_numerics(info.numerics)
+            if self.overlay_dir:
+                await self.overlay_dir.poll(at_once=True)
         except BaseException:
             await self.close()
             raise
         self.info = info
-        self.registry.set_numerics(info.numerics)
         self.admission = Admission(info)
         self._watchdog = Watchdog(self._engine, info, self.admission, (self._queue or QueueSettings()).stall_timeout)
         self._supervisor = asyncio.create_task(self._supervise(self._watchdog))
@@ -95,33 +100,40 @@ class Decider:
         return self.info, self.admission
 
     async def decide(
-        self, request: DecisionRequest, trace: Trace | None = None, limits: QueueSettings | None = None
+        self,
+        request: DecisionRequest,
+        trace: Trace | None = None,
+        limits: QueueSettings | None = None,
+        models: Set[str] | None = None,
     ) -> DecisionResponse:
         info, admission = self.require_ready()
         trace = trace or Trace()
-        chosen = trace.chosen = self._check(request)
+        chosen = trace.chosen = self._check(request, models)
         self.unanswered += 1
         try:
-            async with self._biases.correction(request) as (blanks, correct):
-                received = time.perf_counter()
-                size = sum(map(self._encoder.text_size, [request, *blanks]))
-                encode = partial(self._encode, request, blanks, chosen.adapter, info.max_prompt_tokens)
-                own, of_blanks = await self._offloader.run(size, encode, may_refuse=limits is not None)
-                prompts = [*own, *(prompt for _, each in of_blanks for prompt in each)]
-                trace.tokens, trace.tokenize = _tokens(prompts), time.perf_counter() - received
+            with chosen.in_use():
+                async with self._biases.correction(request) as (blanks, correct):
+                    received = time.perf_counter()
+                    size = sum(map(self._encoder.text_size, [request, *blanks]))
+                    encode = partial(self._encode, request, blanks, chosen.adapter, info.max_prompt_tokens)
+                    own, of_blanks = await self._offloader.run(size, encode, may_refuse=limits is not None)
+                    prompts = [*own, *(prompt for _, each in of_blanks for prompt in each)]
+                    trace.tokens, trace.tokenize = _tokens(prompts), time.perf_counter() - received
 
-                in_order = iter(await self._score(prompts, admission, limits, trace))
-                logits = [next(in_order) for _ in request.questions]
-                blank_logits = [{name: next(in_order) for name in blank.questions} for blank, _ in of_blanks]
-                return _respond(request, chosen, correct(logits, blank_logits), own)
+                    in_order = iter(await self._score(prompts, admission, limits, trace))
+                    logits = [next(in_order) for _ in request.questions]
+                    blank_logits = [{name: next(in_order) for name in blank.questions} for blank, _ in of_blanks]
+                    return _respond(request, chosen, correct(logits, blank_logits), own)
         finally:
             self.unanswered -= 1
             if not self.unanswered:
                 self._idle.set()
 
-    async def tokenize(self, request: DecisionRequest, limits: QueueSettings | None = None) -> Tokenized:
+    async def tokenize(
+        self, request: DecisionRequest, limits: QueueSettings | None = None, models: Set[str] | None = None
+    ) -> Tokenized:
         info, _ = self.require_ready()
-        self._check(request)
+        self._check(request, models)
         return await self._offloader.run(
             self._encoder.text_size(request),
             lambda: self._encoder.tokenize(request, info.max_prompt_tokens),
@@ -147,9 +159,9 @@ class Decider:
         await self.drain()
         self._offloader.close()
 
-    def _check(self, request: DecisionRequest) -> ServedModel:
+    def _check(self, request: DecisionRequest, models: Set[str] | None) -> ServedModel:
         """Refuses what it can without tokenizing, and returns the model that the request chooses."""
-        chosen = self.registry.find(request.model)
+        chosen = self.registry.find(request.model, models)
         self.check_question_count(len(request.questions))
         return chosen
 
@@ -181,10 +193,11 @@ class Decider:
 
     async def _supervise(self, watchdog: Watchdog) -> None:
         endings = [asyncio.create_task(self._engine.wait_dead()), asyncio.create_task(watchdog.watch())]
+        following = [asyncio.create_task(self.overlay_dir.follow())] if self.overlay_dir else []
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in endings:
+            for task in endings + following:
                 task.cancel()
         self._phase = "stopped"
         try:

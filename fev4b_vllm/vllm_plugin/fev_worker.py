@@ -8,6 +8,7 @@ import itertools
 
 import numpy as np
 import torch
+from safetensors.torch import load
 from torch import Tensor
 from vllm.forward_context import set_forward_context
 from vllm.platforms import current_platform
@@ -16,6 +17,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu_model_runner import AsyncGPUPoolingModelRunnerOutput
 
+from fev4b_vllm.model.adapter import under_bare_names
 from fev4b_vllm.vllm_plugin.device_worker import Worker
 from fev4b_vllm.vllm_plugin.pooler import SPLIT_PROMPT
 
@@ -41,6 +43,13 @@ class FevWorker(Worker):
             return output
         stream = self.model_runner._get_or_create_async_output_copy_stream()
         return AsyncGPUPoolingModelRunnerOutput(output, logits, [True] * len(logits), stream)
+
+    def load_adapter(self, slot: int, weights: bytes) -> None:
+        if not self.use_v2_model_runner:
+            with torch.inference_mode():
+                # Padding keeps the tags of earlier steps, and must not run on an adapter that hasn't been checked.
+                self.model_runner.input_ids.gpu.zero_()
+        self.get_model().backbone.load_adapter(slot, under_bare_names(load(weights)))
 
     def _forward(self, prompts: list[list[int]]) -> Tensor:
         """Runs the model on the inputs that vLLM's own step would build. Returns hidden states without padding."""

@@ -9,6 +9,8 @@ import asyncio
 import math
 import os
 import time
+import zlib
+from dataclasses import replace
 from pathlib import Path
 
 from fev4b_vllm.engine.child.host import main
@@ -30,6 +32,7 @@ def logits_of(prompt):
 class FakeEngine:
     def __init__(self, model, settings):
         self.model = model
+        self.loaded = {}  # for each slot that was filled later, a number that stands for its weights
         self.dtype = settings.dtype.replace("auto", "bfloat16")
         self.max_prompt_tokens = settings.max_model_len or 16384
         self.speed = float(os.environ.get("FAKE_SPEED", 0))
@@ -45,16 +48,24 @@ class FakeEngine:
         return EngineInfo("fake", self.speed or 1e6, self.max_prompt_tokens, ticks_per_step=LAYERS, numerics=self.dtype)
 
     async def score(self, prompts, replica=None):
-        scored = [logits_of(prompt) for prompt in prompts]
         if not (self.control or self.speed):
-            return scored
+            return list(map(self.logits_of, prompts))
         tokens = sum(len(prompt.token_ids) for prompt in prompts)
         if not self.control or prompts == [HEARTBEAT]:
             await self.device.run(tokens)
-        else:
-            await self.device.run(tokens, begin=lambda: self.log_start(tokens))
-            self.misbehave(prompts, scored)
+            return list(map(self.logits_of, prompts))
+        await self.device.run(tokens, begin=lambda: self.log_start(tokens))
+        scored = list(map(self.logits_of, prompts))
+        self.misbehave(prompts, scored)
         return scored
+
+    async def load_adapter(self, slot, weights):
+        self.loaded[slot] = zlib.crc32(weights) % 10007
+        fault = self.control and self.control / "adapter_fault"
+        return fault.read_text() if fault and fault.exists() else None
+
+    def logits_of(self, prompt):
+        return logits_of(replace(prompt, adapter=self.loaded.get(prompt.adapter, prompt.adapter)))
 
     async def peak_gpu_bytes(self):
         return None

@@ -66,12 +66,12 @@ class DecisionFamily:
         return self._weight_bytes + int(_ALLOCATOR_SLACK * working)
 
     def arguments(self, step_tokens: int) -> dict[str, Any]:
-        adapters = self._model.adapters
+        paths, base = [each.path for each in self._model.adapters], self._model.overlay_base
         config = DecisionWorkerConfig(
             backbone=self._config,
             readout=self._model.readout,
-            adapters=[each.path for each in adapters],
-            lora_scale=adapters[0].scale if adapters else 0.0,  # every overlay has the released adapter's config
+            adapters=paths + paths[:1] * self._model.spare_slots,
+            lora_scale=base.config.scale if base else 0.0,
             fused_backend=self.fused_backend,
             int8_samples=self._int8_samples() if self._int8 else None,
         )
@@ -95,7 +95,7 @@ class DecisionFamily:
         tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         stored = files.tensor_shapes(self._model.adapters[0].path) if self._model.adapters else {}
         factors = {name: torch.empty(shape, device="meta") for name, shape in adapter.under_bare_names(stored).items()}
-        adapters, dtype = [factors] * len(self._model.variants), getattr(torch, self.dtype)
+        adapters, dtype = [factors] * self._model.slots, getattr(torch, self.dtype)
         weights = Weights(tensors, adapters, 1.0, torch.device("meta"), dtype, tp_size=self._tp_size)
         try:
             return (Int8Backbone if self._int8 else Backbone)(self._config, weights)

@@ -21,7 +21,7 @@ from fev4b_vllm.engine.child.local_client import LocalClient, runs_locally
 from fev4b_vllm.engine.child.memory import fit_lengths
 from fev4b_vllm.engine.child.parity import ParityCheck
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
-from fev4b_vllm.engine.child.selfcheck import self_check
+from fev4b_vllm.engine.child.selfcheck import fault_of_new_adapter, self_check
 from fev4b_vllm.engine.child.warmup import run_largest_step, tokens_per_second, warm_up
 from fev4b_vllm.engine.interface import Drift, EngineInfo, Logits, Parity
 from fev4b_vllm.errors import FastPathFailed, StartupError, TooLossy
@@ -85,6 +85,11 @@ class VllmEngine:
     async def scale_adapters(self, adapters: list[int], factor: float) -> None:
         await self._vllm.ask_workers("scale_adapters", adapters, factor)
 
+    async def load_adapter(self, slot: int, weights: bytes) -> str | None:
+        await self._vllm.ask_workers("load_adapter", slot, weights)
+        fused, replicas = self._family.fused_backend, self._settings.data_parallel_size
+        return await fault_of_new_adapter(self, self._samples, self._model, slot, fused, replicas, self._drift)
+
     async def peak_gpu_bytes(self) -> int | None:
         return max(await self._vllm.ask_workers("peak_gpu_bytes")) if self._device.is_gpu else None
 
@@ -105,7 +110,8 @@ class VllmEngine:
         parity = await self._check_parity(drift or Drift()) if family.fused_backend else None
         if drift and family.fused_backend:
             drift = await self._measure_drift(fused=True)
-        speed = sum([await self._check_and_time(replica, drift) for replica in range(replicas)])
+        self._drift = drift
+        speed = sum([await self._check_and_time(replica) for replica in range(replicas)])
         devices = f"{self._settings.workers} x {self._device.name}"
         summary = f"{devices}, {self._settings.quantization or family.dtype}, {family.execution}"
         numerics = "+".join(filter(None, [family.dtype, self._settings.quantization]))
@@ -138,7 +144,7 @@ class VllmEngine:
         logger.info("Checking the fused backend against the reference backend")
         samples, lengths = self._samples, self._lengths
         subject, other = (with_whole_readout(make(lengths.prompt)) for make in (samples.subject, samples.neighbour))
-        subject = replace(subject, adapter=len(self._model.variants) - 1)  # so that its steps mix two adapters
+        subject = replace(subject, adapter=self._model.slots - 1)  # so that its steps mix two adapters
         buckets = self._config.compilation_config.cudagraph_capture_sizes
         check = ParityCheck(self, subject, other, buckets, lengths.step, drift=drift.logits)
         found = [await replace(check, replica=replica).run() for replica in range(self._settings.data_parallel_size)]
@@ -153,11 +159,11 @@ class VllmEngine:
             )
         return replace(found[0], difference=difference, noise=noise)
 
-    async def _check_and_time(self, replica: int, drift: Drift | None) -> float:
+    async def _check_and_time(self, replica: int) -> float:
         samples, lengths, on_gpu = self._samples, self._lengths, self._device.is_gpu
         logger.info("Running the self-check")
         long = min(_GPU_LONG_TOKENS if on_gpu else _CPU_LONG_TOKENS, lengths.prompt, lengths.step - _NEIGHBOURS_TOKENS)
-        await self_check(self, samples, self._model, long, replica, drift)
+        await self_check(self, samples, self._model, long, replica, self._drift)
         logger.info("Warming up, and measuring the speed")
         if on_gpu:
             await warm_up(self, samples, lengths.prompt, replica)
