@@ -2,7 +2,9 @@
 
 import errno
 import logging
+import re
 import string
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,8 @@ from hypothesis import strategies as st
 
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.http.keys import Keys
-from tests.support.server import noul_request, wait_for
+from tests.support.overlays import overlay_flags
+from tests.support.server import ROOT, noul_request, wait_for
 
 A, B, C = (f"CANARY-{letter * 12}" for letter in "abc")
 
@@ -145,3 +148,55 @@ def test_a_file_as_editors_save_it(tmp_path_factory, names, line_end, gap, encod
     path.write_bytes(line_end.join(f"{name}{gap}{key}" for key, name in names.items()).encode(encoding))
     keys = Keys(None, path)
     assert {key: name_of(keys, key) for key in names} == names
+
+
+@pytest.mark.parametrize("ending", ["", " ", " bulk", " models=support"])
+def test_appending_to_a_file_without_a_final_line_break_locks_no_one_out(path, log, ending):
+    path.write_text(f"web {A}\nbatch {B}{ending}")
+    keys = Keys(None, path)
+    before = keys.find(B)
+    with path.open("a") as file:
+        file.write(f"new {C}\n")
+    assert settle(keys, path) == ["web", "batch", None] and keys.find(B) == before
+    assert keys.file_is_broken and "line 2 holds two keys" in log.text and "CANARY" not in log.text
+    with pytest.raises(StartupError, match=r"line 2 .* lacks a line break"):
+        Keys(None, path)
+
+
+@pytest.mark.parametrize("last_line", ["", f"batch {B}", f"batch {B} # a note", f"batch {B}\n"])
+def test_the_manuals_command_adds_a_key_to_any_file(tmp_path, last_line):
+    (command,) = re.findall(r"^.*>> keys$", (ROOT / "docs/operations.md").read_text(), re.MULTILINE)
+    (tmp_path / "keys").write_text(last_line)
+    subprocess.run(["sh", "-c", command], cwd=tmp_path, check=True)
+    keys, added = Keys(None, tmp_path / "keys"), (tmp_path / "keys").read_text().split()[-1]
+    assert (name_of(keys, added), name_of(keys, B)) == ("web", "batch" if last_line else None)
+
+
+@pytest.mark.parametrize("limit", ["revoked", "model=support", "models=", "models=a, b", "models=a models=b", "bulk,"])
+def test_a_mistyped_limit_never_leaves_a_key_unlimited(path, limit):
+    keys = Keys(None, path)
+    path.write_text(f"web {A}\nbatch {B} {limit}\n")
+    assert settle(keys, path) == ["web", None, None] and keys.file_is_broken
+
+
+def test_a_key_sees_and_uses_only_its_models(start_app, path, overlays):
+    path.write_text(f"web {A} models=support,not-yet bulk # a team\nplain {B} models=auto\nall {C}\n")
+    server = start_app("--api-key-file", path, *overlay_flags(overlays))
+
+    def call(key, route, **request):
+        method, body = ("POST", noul_request() | request) if request else ("GET", None)
+        return server.http.request(method, route, json=body, headers={"authorization": f"Bearer {key}"})
+
+    for key, names in ((A, ["support"]), (B, ["fev-4b"]), (C, ["fev-4b", *overlays])):
+        listing = call(key, "/v1/models").json()
+        assert [each["name"] for each in listing["models"]] == [each["id"] for each in listing["data"]] == names
+        assert [call(key, "/v1/systemone", model=name).json()["model"] for name in names] == names
+        assert ("legal" in call(key, "/openapi.json").text) == (key == C)
+        assert call(key, "/metrics").status_code == (200 if key == C else 403)
+
+    for route in ("/v1/systemone", "/v1/decisions", "/v1/tokenize"):
+        unknown = call(A, route, model="no-such-model")
+        assert unknown.status_code == 422 and unknown.json()["detail"][0]["msg"].endswith("Use one of: support")
+        assert {call(A, route, model=name).text for name in ("legal", "fev-4b", "auto", None)} == {unknown.text}
+    assert call(A, "/v1/models/legal").text == call(A, "/v1/models/no-such-model").text
+    assert [call(A, f"/v1/models/{name}").status_code for name in ("support", "legal")] == [200, 404]

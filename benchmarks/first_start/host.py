@@ -119,7 +119,7 @@ def hollow_engine(model: Model, settings: EngineSettings) -> HostedEngine:
     class HollowEngine(VllmEngine):
         """Runs every step of the checks. Hollow logits would fail the first, so the checks get made-up ones."""
 
-        gains = dict.fromkeys(range(len(model.variants)), 1.0)
+        gains = dict.fromkeys(range(model.slots), 1.0)
 
         async def start(self) -> EngineInfo:
             try:

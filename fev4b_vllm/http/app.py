@@ -12,7 +12,7 @@ from fev4b_vllm.http import decisions, listing, monitoring, playground
 from fev4b_vllm.http.access import Access
 from fev4b_vllm.http.metrics import Metrics
 from fev4b_vllm.http.middleware import AuthMiddleware, CorsMiddleware, LoggingMiddleware, http_error
-from fev4b_vllm.http.openapi import describe_api, error_responses
+from fev4b_vllm.http.openapi import describe_api, error_responses, send_description
 from fev4b_vllm.http.state import AppState
 
 
@@ -20,8 +20,7 @@ def build_app(state: AppState, access: Access, origins: Sequence[str] = ()) -> F
     app = FastAPI(
         title="fev4b-vllm",
         version=version("fev4b-vllm"),
-        docs_url=None,  # both pages load scripts from other hosts
-        redoc_url=None,
+        openapi_url=None,  # which also drops /docs and /redoc, whose pages load scripts from other hosts
         redirect_slashes=False,
         responses=error_responses(400, 401, 403, 408, 431),
         exception_handlers={HTTPException: http_error},
@@ -32,6 +31,7 @@ def build_app(state: AppState, access: Access, origins: Sequence[str] = ()) -> F
 
     for router in (decisions.router, listing.router, monitoring.router):
         app.include_router(router)
+    app.add_route("/openapi.json", send_description)
     for path in access.pages:
         app.add_route(path, playground.send_file)
     routes = [route for route in app.routes if isinstance(route, Route)]

@@ -1,4 +1,4 @@
-"""Runs the server: binds, loads the model and serves. It drains on a signal, and exits if the engine dies."""
+"""Runs the server: binds, loads the model and serves. It acts on signals, and exits if the engine dies."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ from fev4b_vllm.http.access import access_for
 from fev4b_vllm.http.app import build_app
 from fev4b_vllm.http.connection import Connection
 from fev4b_vllm.http.descriptors import Descriptors, raise_soft_limit
+from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import HttpSettings, QueueSettings
@@ -65,6 +66,7 @@ async def _run(settings: HttpSettings, state: AppState, listener: socket.socket,
     with _explained(settings):
         listener.listen()  # with SO_REUSEADDR, a taken port may show only now
     _on_signals(lambda: os._exit(0))  # there is nothing to drain yet, and a download can't be cancelled
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, access.keys, state)
     listening = asyncio.create_task(server.serve([listener]))
     following = asyncio.create_task(access.keys.follow_file())
     logger.info("Listening at %s%s", url, " (open it in a browser for the playground)" if access.pages else "")
@@ -93,6 +95,13 @@ def _http_server(app: ASGIApp, settings: HttpSettings) -> _Server:
         timeout_graceful_shutdown=2,
     )
     return _Server(config)
+
+
+def _reload(keys: Keys, state: AppState) -> None:
+    logger.info("Got SIGHUP: reading any --api-key-file and --overlay-dir again")
+    keys.reload()
+    if state.loaded and state.loaded.overlay_dir:
+        state.loaded.overlay_dir.reload()
 
 
 def _on_signals(act: Callable[[], object]) -> None:
@@ -130,7 +139,7 @@ async def _work(decider: Decider, url: str) -> None:
     logger.info("Loading %s", decider.model.name)
     info = await decider.start()
     gc.freeze()  # otherwise each full collection pauses a request to walk every loaded module
-    default, *overlays = (entry.identity for entry in decider.registry.entries)
+    default, *overlays = (entry.identity for entry in decider.registry.entries[: len(decider.model.variants)])
     for overlay in overlays:
         logger.info("Also serving %s", overlay.model)
     summary = (

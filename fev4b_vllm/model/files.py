@@ -40,7 +40,7 @@ def reading(path: Path, remedy: str = _DOWNLOAD_AGAIN) -> Iterator[None]:
         raise damaged(path, "is missing", remedy) from None
     except OSError as error:
         raise StartupError(f"{path} can't be read ({error}). Check its permissions.") from None
-    except (SafetensorError, ValueError, LookupError, TypeError) as error:
+    except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise damaged(path, f"is corrupt or incomplete ({type(error).__name__}: {error})", remedy) from None
 
 

@@ -7,6 +7,7 @@ version's slot becomes free when the last request that chose it has ended.
 import asyncio
 import contextlib
 import logging
+import os
 from pathlib import Path
 from typing import Self
 
@@ -90,8 +91,9 @@ class OverlayDir:
                 self._registry.put(entry)
                 logger.info("Now serving %s", entry.identity.model)
             self.broken.discard(name)
-        except (FevError, ValueError) as error:
-            self._report(name, f"{error} {'Its previous version keeps serving.' if current else 'It is not served.'}")
+        except Exception as error:  # whatever a subfolder holds, the others must still be followed
+            fault = str(error) if isinstance(error, FevError | ValueError) else f"{error!r}."
+            self._report(name, f"{fault} {'Its previous version keeps serving.' if current else 'It is not served.'}")
 
     def _check_new_name(self, name: str) -> None:
         check_overlay_name(name)
@@ -126,9 +128,12 @@ class OverlayDir:
 
 
 def _versions(folder: Path) -> dict[str, object]:
-    """A subfolder whose name begins with a dot is left out, so that an overlay can be prepared there."""
+    """A subfolder whose name begins with a dot is left out, so that an overlay can be prepared there.
+
+    What can't be examined, such as a dangling symlink, counts as a broken subfolder and not as a removed one.
+    """
     return {
         each.name: [version_or_none(each / name) for name in overlay.FILES]
         for each in sorted(folder.iterdir())
-        if not each.name.startswith(".") and each.name != "lost+found" and each.is_dir()
+        if not each.name.startswith(".") and each.name != "lost+found" and not os.path.isfile(each)
     }

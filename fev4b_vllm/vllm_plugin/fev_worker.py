@@ -45,10 +45,10 @@ class FevWorker(Worker):
         return AsyncGPUPoolingModelRunnerOutput(output, logits, [True] * len(logits), stream)
 
     def load_adapter(self, slot: int, weights: bytes) -> None:
-        if not self.use_v2_model_runner:
-            with torch.inference_mode():
-                # Padding keeps the tags of earlier steps, and must not run on an adapter that hasn't been checked.
-                self.model_runner.input_ids.gpu.zero_()
+        runner = self.model_runner
+        # Padding keeps the tags of earlier steps, and must not run on an adapter that hasn't been checked.
+        with torch.inference_mode():
+            (runner.input_buffers.input_ids if self.use_v2_model_runner else runner.input_ids.gpu).zero_()
         self.get_model().backbone.load_adapter(slot, under_bare_names(load(weights)))
 
     def _forward(self, prompts: list[list[int]]) -> Tensor:

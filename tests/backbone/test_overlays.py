@@ -3,6 +3,7 @@
 import asyncio
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from fev4b_vllm.backbone.reference import TOKEN_CHUNK, ReferenceBackend
 from fev4b_vllm.backbone.tags import adapters_of, ids_of, is_read, tagged
 from fev4b_vllm.engine.child.parity import BACKENDS_MAY_DIFFER, ParityCheck
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
-from fev4b_vllm.engine.child.selfcheck import self_check
+from fev4b_vllm.engine.child.selfcheck import fault_of_new_adapter, self_check
 from fev4b_vllm.errors import FastPathFailed, StartupError
 from fev4b_vllm.model.locate import load_model
 from fev4b_vllm.prompt.builders import builder_for
@@ -75,6 +76,22 @@ def test_an_overlay_that_overflows_changes_no_other(package, overlays, dtype):
     backbone.scale_adapters([2], torch.inf)
     after = backbone(*inputs, ReferenceBackend).unflatten(0, (4, 50))
     assert after[2].isnan().all() and torch.equal(after[[0, 1, 3]], before[[0, 1, 3]])
+
+
+@pytest.mark.parametrize("int8", [False, True], ids=["", "int8"])
+@pytest.mark.parametrize(
+    ("dtype", "packed"), [(torch.float32, False), (torch.bfloat16, True), (torch.bfloat16, False)], ids=str
+)
+def test_an_adapter_that_is_loaded_later_is_as_if_it_had_been_there(narrow, tmp_path, monkeypatch, dtype, packed, int8):
+    if not packed:
+        monkeypatch.setattr(projection, "_onednn_takes", lambda weight: False)
+    first, second, third = build_overlays(narrow, tmp_path).values()
+    inputs = step([all_read(random_ids(50), adapter) for adapter in range(4)])
+    expected = load_backbone(narrow, dtype, overlays=[first, second, third], int8=int8)(*inputs, ReferenceBackend)
+    backbone = load_backbone(narrow, dtype, overlays=[first, first, third], int8=int8)
+    assert not torch.equal(backbone(*inputs, ReferenceBackend), expected)
+    backbone.load_adapter(2, load_file(second / "adapter_model.safetensors"))
+    assert torch.equal(backbone(*inputs, ReferenceBackend), expected)
 
 
 class Engine(GraphedBackbone):
@@ -135,6 +152,39 @@ def test_the_self_check_catches_a_wrong_choice(start, monkeypatch, fault, messag
     fault(monkeypatch.setattr)
     with pytest.raises(StartupError, match=message):
         asyncio.run(self_check(*start(alike=True), 800, 0))
+
+
+def test_the_self_check_covers_the_spare_slots(start, monkeypatch):
+    engine, samples, described = start(alike=True)
+    described = replace(described, adapters=described.adapters[:1], spare_slots=3)
+    asyncio.run(self_check(engine, samples, described, 800, 0))
+    choosing(frozen_at_capture)(monkeypatch.setattr)
+    with pytest.raises(StartupError, match=r"'adapter' failed at [67].. tokens of a spare slot"):
+        asyncio.run(self_check(start(alike=True)[0], samples, described, 700, 0))
+
+
+@pytest.mark.parametrize(
+    ("factor", "fault", "message"),
+    [
+        (1, None, None),
+        (0, None, "the adapter has no effect on the answers"),
+        (1e25, None, "the model returns NaN or infinity"),
+        (1, choosing(frozen_at_capture), "a served step moves a probability by 0."),
+    ],
+)
+def test_a_new_adapter_is_checked_without_changing_another(start, monkeypatch, factor, fault, message):
+    if fault:
+        fault(monkeypatch.setattr)
+    engine, samples, described = start(alike=True)
+    tensors = load_file(described.adapters[1].path)
+    engine.backbone.load_adapter(2, {name: each * factor for name, each in tensors.items()})
+    scaled, scale = set(), engine.backbone.scale_adapters
+    monkeypatch.setattr(engine.backbone, "scale_adapters", lambda each, by: (scaled.update(each), scale(each, by)))
+    served = SimpleNamespace(
+        score=engine.score_in_one_step, score_directly=engine.score_directly, scale_adapters=engine.scale_adapters
+    )
+    found = asyncio.run(fault_of_new_adapter(served, samples, described, 2, True, 1, None))
+    assert (found and found[: len(message)]) == message and scaled <= {2}
 
 
 def test_the_parity_check_mixes_adapters_in_its_steps(start, monkeypatch):

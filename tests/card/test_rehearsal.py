@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 
 from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm, variables_for
-from tests.support.overlays import MixedTraffic, build_overlays
+from tests.support.overlays import MixedTraffic, assert_parity_while_overlays_change, build_overlays
 from tests.support.package import TINY, WORDS, build_package
 from tests.support.parity import FP32_LIMIT, INT8_LIMIT, REQUESTS, assert_parity
 from tests.support.recordings import add_oracles_recordings
@@ -98,6 +99,17 @@ def test_three_overlays_share_the_graphs(start, tiny, tmp_path, card, flags, lim
         traffic.assert_parity([server.decide(request) for request in traffic.requests], limit)
         assert server.log[before:].count("replayed 256 tokens") >= len(short)
         assert server.log.count("captured a graph") == captures > 0
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_overlays_change_under_the_same_graphs(start, tiny, tmp_path, tp_size):
+    flags = ("--dtype", "float32", "--max-model-len", 512, "--tensor-parallel-size", tp_size)
+    requests = [noul_request(f"order {word}") for word in WORDS[:8]]
+    start_server = partial(start, H100 | {"fp32": True}, *flags)
+    log = assert_parity_while_overlays_change(start_server, tiny, tmp_path, requests, FP32_LIMIT)
+    starting, serving = log.split("Ready at")
+    assert "fused backend in CUDA graphs" in serving and "captured a graph" in starting
+    assert "captured a graph" not in serving and "replayed" in serving.rpartition("Now serving")[2]
 
 
 def test_overlapping_steps_keep_their_own_inputs_and_logits(start, tiny):

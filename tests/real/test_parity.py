@@ -1,8 +1,10 @@
 """Served probabilities against transformers + PEFT in FP32."""
 
+from functools import partial
+
 import pytest
 
-from tests.support.overlays import MixedTraffic, build_overlays
+from tests.support.overlays import MixedTraffic, assert_parity_while_overlays_change, build_overlays
 from tests.support.package import NARROW, build_package
 from tests.support.parity import FP32_LIMIT, REQUESTS, assert_parity
 from tests.support.reference import Reference
@@ -70,6 +72,16 @@ def test_fp32_with_three_overlays_in_the_same_steps(tp_size, tmp_path, request):
         traffic.assert_parity([server.decide(each) for each in traffic.requests], FP32_LIMIT)
         assert server.log.count("a step with the adapters [0, 1, 2, 3]") >= len(REQUESTS) * tp_size
         assert server.listening_addresses() <= LOOPBACK
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallelism", [None, "--tensor-parallel-size=2", "--data-parallel-size=2"])
+def test_fp32_while_overlays_change(parallelism, tmp_path, request):
+    if parallelism:
+        request.getfixturevalue("two_devices")
+    package = build_package(tmp_path / "package", NARROW)
+    flags = ("--model-dir", package, "--dtype", "float32", *filter(None, [parallelism]), *PATIENT)
+    assert_parity_while_overlays_change(partial(Server, REAL, *flags), package, tmp_path, REQUESTS[:12], FP32_LIMIT)
 
 
 @pytest.mark.slow

@@ -288,6 +288,14 @@ def build_overlay(package, folder, temperature=0.9, seed=1):
     return folder
 
 
+def list_overlay_files(folder):
+    """Makes an overlay's record agree with its files, after they were edited."""
+    record = json.loads((folder / "adaptation.json").read_text())
+    write_json(
+        folder / "adaptation.json", record | {"files": {name: sha256(folder / name) for name in record["files"]}}
+    )
+
+
 def edit_tensors(path: Path, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(change(tensors), path)
