@@ -1,9 +1,14 @@
 """The prompt formats that models are trained on. A new one takes a template and a row here."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fev4b_vllm.errors import Setting, StartupError
-from fev4b_vllm.settings import ModelSettings, QuestionMode
+
+if TYPE_CHECKING:  # the backbone reads this table, and must run where torch is the only library
+    from fev4b_vllm.settings import ModelSettings, QuestionMode
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,10 +24,12 @@ from fev4b_vllm.engine.interface import EngineInfo
 from fev4b_vllm.errors import StartupError
 from fev4b_vllm.model import adapter
 from fev4b_vllm.model.checkpoint import describe_decider
-from fev4b_vllm.model.spec import Adapter, Model
+from fev4b_vllm.model.files import read_json
+from fev4b_vllm.model.schemas import AdapterConfig
+from fev4b_vllm.model.spec import Adapter, Model, OverlayBase
 from fev4b_vllm.settings import MAX_OVERLAYS, EngineSettings
 from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm
-from tests.support.package import ALPHA, FULL_WIDTH, RANK, WIDTH_27B, build_package
+from tests.support.package import FULL_WIDTH, WIDTH_27B, build_package
 from tests.support.v13 import make_v13
 
 CONTEXT_BYTES = GIB // 2  # what CUDA takes of a card before any tensor. Assumed, as RESERVE_BYTES is.
@@ -42,8 +44,9 @@ def hollow_model(folder: Path, name: str, overlays: int, size: str) -> Model:
         make_v13(folder / "checkpoint")
         return describe_decider(folder / "checkpoint", name)
     path, names = folder / "adapter" / adapter.WEIGHTS, ["fev-4b", *(f"overlay-{n}" for n in range(overlays))]
-    adapters = [Adapter(name, path=path, scale=ALPHA / RANK, origin="released") for name in names]
-    return replace(describe_decider(folder / "checkpoint", "fev-4b"), adapters=adapters)
+    adapters = [Adapter(name, path=path, origin="released") for name in names]
+    base = OverlayBase("", read_json(folder / "adapter" / adapter.CONFIG, AdapterConfig), {}, {})
+    return replace(describe_decider(folder / "checkpoint", "fev-4b"), adapters=adapters, overlay_base=base)
 
 
 async def start(model: Model, settings: EngineSettings) -> EngineInfo:

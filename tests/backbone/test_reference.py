@@ -179,4 +179,4 @@ def test_it_imports_only_torch():
     )
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "fev4b_vllm.backbone.layers" in imported
-    assert [name for name in imported if not name.startswith(("fev4b_vllm.backbone", "torch."))] == []
+    assert [name for name in imported if not name.startswith(("fev4b_vllm.", "torch."))] == []

@@ -180,7 +180,7 @@ def test_a_template_renders_as_in_transformers(tokenizer):
     )
     messages = [{"role": "user", "content": "<b>caf\u00e9</b> & co"}, {"role": "assistant", "content": "yes"}]
     expected = tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False)
-    assert chat_template(source, {"bos_token": tokenizer.bos_token}).render(messages=messages) == expected
+    assert chat_template(source, tokenizer.bos_token, tokenizer.eos_token).render(messages=messages) == expected
 
 
 def test_the_architectures_are_those_of_vllms_registry():
