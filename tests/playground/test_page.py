@@ -12,12 +12,12 @@ import pytest
 from playwright.sync_api import expect
 
 from fev4b_vllm.tools.source import QuestionsFile
+from tests.playground.driving import KEY, assert_shows, button, field, give_key, load, question, run, saved
 from tests.support.server import FAKE_CLI, ROOT, wait_for
 from tests.support.tools import EXAMPLES, read_jsonl
 
 pytestmark = pytest.mark.slow
 
-KEY = "CANARY-0123456789"
 # JavaScript's JSON would reorder, round or drop some of this, and a shell or a page would run some.
 MARKUP = "<img src=x onerror=alert(1)></textarea><script>alert(1)</script>"
 AWKWARD_STATE = (
@@ -29,57 +29,6 @@ AWKWARD_QUESTIONS = {
     "__proto__": {"type": "noul", "criteria": {"false": " no "}},
     MARKUP: {"type": "noul", "instructions": MARKUP},
 }
-
-
-def button(scope, name):
-    return scope.get_by_role("button", name=name, exact=True)
-
-
-def field(scope, name):
-    return scope.get_by_role("textbox", name=name, exact=True)
-
-
-def question(page, number):
-    return page.get_by_role("group", name=f"question {number}", exact=True)
-
-
-def run(page, start=None):
-    """The request that the page sent."""
-    with page.expect_request("**/v1/systemone") as sent:
-        (start or button(page, "Run").click)()
-    sent.value.response().finished()
-    expect(page.locator("#run-status")).not_to_have_text("Running…")
-    return json.loads(sent.value.post_data)
-
-
-def load(page, content):
-    with page.expect_file_chooser() as chooser:
-        button(page, "Load questions").click()
-    chooser.value.set_files({"name": "mine.json", "mimeType": "application/json", "buffer": content})
-
-
-def saved(page):
-    with page.expect_download() as download:
-        button(page, "Save questions").click()
-    return download.value.path()
-
-
-def assert_shows(page, title, request, response):
-    for name, asked in request["questions"].items():
-        answer = response["answers"][name]
-        card = page.get_by_role("group", name=f"{title}: {name}", exact=True)
-        if asked["type"] == "noul":
-            bars = {"false": 1 - answer["noul"], "true": answer["noul"]}
-        else:
-            bars = answer["probabilities"]
-        likeliest = max(bars, key=bars.get)
-        assert [text.split(": ")[0] for text in card.locator(".label").all_text_contents()] == list(bars)
-        assert card.locator(".number").all_text_contents() == [f"{p:.3f}" for p in bars.values()]
-        widths = card.locator(".track").evaluate_all("all => all.map(t => t.firstChild.offsetWidth / t.offsetWidth)")
-        assert widths == pytest.approx(list(bars.values()), abs=0.01)
-        assert card.locator(".chosen .label").text_content().split(": ")[0] == likeliest
-        verdict = f"score {answer['score']:.2f}" if "score" in answer else answer.get("choice", likeliest)
-        assert card.locator("strong").text_content() == verdict
 
 
 def test_each_example_runs_and_shows_the_servers_numbers(page, fake):
@@ -149,6 +98,7 @@ def test_a_request_built_by_keyboard_alone(page):
     request = run(page, lambda: page.keyboard.press("Control+Enter"))
     assert json.dumps(request) == json.dumps(
         {
+            "model": "fev-4b",
             "state": "hello",
             "questions": {
                 "question_1": {"type": "noul", "instructions": "Polite?"},
@@ -162,15 +112,14 @@ def test_a_request_built_by_keyboard_alone(page):
 def test_awkward_text_reaches_the_model_the_page_the_file_and_the_snippets_unchanged(visit, start_fake):
     server = start_fake(env={"FEV_API_KEY": KEY})
     page = visit(server, permissions=["clipboard-read", "clipboard-write"])
-    page.get_by_label("API key").fill(KEY)
-    button(page, "Use key").click()
+    give_key(page)
     expect(page.locator("#status")).to_have_text("fev-4b is ready")
     load(page, json.dumps(AWKWARD_QUESTIONS).encode())
     expect(page.locator("#notice")).to_contain_text("Loaded mine.json")
     page.get_by_role("radio", name="JSON").check()
     field(page, "State").fill(AWKWARD_STATE)
 
-    request = {"state": json.loads(AWKWARD_STATE), "questions": AWKWARD_QUESTIONS}
+    request = {"model": "fev-4b", "state": json.loads(AWKWARD_STATE), "questions": AWKWARD_QUESTIONS}
     response = server.decide(request)
     assert json.dumps(run(page)) == json.dumps(request)
     assert_shows(page, "This run", request, response)
@@ -196,7 +145,7 @@ def test_the_chosen_model_answers_and_is_in_the_snippets(visit, fake_with_overla
     assert choice.locator("option").all_text_contents() == ["fev-4b", "support", "legal", "acme/sales"]
     before = run(page)
     choice.select_option("legal")
-    expect(page.locator("#run-status")).to_have_text("Edited since this run.")
+    expect(page.locator("#run-status")).to_have_text("The model has changed since this run.")
     after = run(page)
     assert (before["model"], after) == ("fev-4b", before | {"model": "legal"})
     assert_shows(page, "This run", after, server.decide(after))
@@ -320,7 +269,7 @@ def test_errors_appear_at_their_fields(page):
         field(second, name).fill("other")
     for _ in range(2):
         button(page, "Remove level 0").click()
-    assert_only_error(question(page, 3).get_by_label("Type"), "at least 2")
+    assert_only_error(button(page, "Add level"), "at least 2 levels")
 
     from_the_server = {
         "Instructions": {"type": "noul", "instructions": 5},
@@ -367,10 +316,8 @@ def test_loading_then_a_key_that_stays_in_memory_and_is_rotated(visit, start_fak
     expect(status).to_have_text("fev-4b is ready")
     run(page)
     expect(page.locator(".answer")).to_have_count(3)
-    assert (
-        page.context.storage_state() == {"cookies": [], "origins": []} and page.evaluate("sessionStorage.length") == 0
-    )
-    assert KEY not in page.url + page.content() + key.input_value()
+    assert page.context.storage_state() == {"cookies": [], "origins": []}
+    assert KEY not in page.url + page.content() + key.input_value() + page.evaluate("JSON.stringify(sessionStorage)")
 
     (tmp_path / "keys").write_text(f"me {KEY}-2")
     wait_for(lambda: "again" in server.log)

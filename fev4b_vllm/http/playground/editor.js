@@ -1,30 +1,30 @@
 // The inputs for a draft, and the problems shown at them.
 
 import { byId, element } from "./dom.js";
-import { fieldOf, newOption, newQuestion, TYPES } from "./draft.js";
+import { fieldOf, inheritKeys, newOption, newQuestion, TYPES, unusedId } from "./draft.js";
+import { nameInput, showUntilEdit, textInput } from "./inputs.js";
+import { pastedLines } from "./pasted-lines.js";
+import { History, swapItems, swapMembers } from "./undo.js";
 
 const UNWORDED = "The model never sees a question's id. Write the question here.";
 
 export class Editor {
-  #places = new Map(); // by field or question: its input, and the line for its problem
+  #places = new Map(); // by field or list: its input, and the line for its problem
   #controls = new Map(); // by item of a list: its buttons and inputs, to give one of them the focus
-  #undoable = []; // earlier drafts, each with the notice of what replaced it
+  #history = new History(() => this.#changed());
   #onChange;
 
   constructor(draft, onChange) {
     this.draft = draft;
     this.#onChange = onChange;
-    byId("undo").addEventListener("click", () => this.#undo());
-    byId("dismiss").addEventListener("click", () => this.#forget());
     for (const button of byId("add").children) button.addEventListener("click", () => this.#add(button.value));
     for (const id of ["state-is-text", "state-is-json"]) byId(id).addEventListener("change", () => this.#switchState());
     this.#render();
   }
 
   replace(parts, notice) {
-    this.#remember(notice);
-    Object.assign(this.draft, parts);
-    this.#changed();
+    inheritKeys(parts.questions, this.draft.questions);
+    this.#history.take(swapMembers(this.draft, parts), notice);
   }
 
   showProblems(problems) {
@@ -36,7 +36,9 @@ export class Editor {
   }
 
   focusOn(at) {
-    this.#places.get(at)?.input.focus();
+    const place = this.#places.get(at);
+    place?.input.focus();
+    place?.line.scrollIntoView({ block: "nearest" });
   }
 
   #changed() {
@@ -44,45 +46,17 @@ export class Editor {
     this.#onChange();
   }
 
-  #remember(notice) {
-    this.#undoable.push({ draft: structuredClone(this.draft), notice });
-    this.#showNotice();
-  }
-
-  #showNotice() {
-    byId("notice-text").textContent = this.#undoable.at(-1)?.notice ?? "";
-    byId("undo").hidden = byId("dismiss").hidden = !this.#undoable.length;
-  }
-
-  // Undo would take a later edit away with it, so an edit ends the offer.
-  #forget() {
-    this.#undoable = [];
-    this.#showNotice();
-  }
-
-  #undo() {
-    Object.assign(this.draft, this.#undoable.pop().draft);
-    this.#showNotice();
-    this.#changed();
-    if (!this.#undoable.length) this.focusOn(this.draft.state);
-  }
-
   #switchState() {
-    this.#forget();
     this.draft.state.isJson = byId("state-is-json").checked;
     this.#changed();
   }
 
   #add(type) {
-    const taken = new Set(this.draft.questions.map((question) => question.id.text));
-    let number = taken.size + 1;
-    while (taken.has(`question_${number}`)) number++;
-    const question = newQuestion(`question_${number}`, type);
+    const question = newQuestion(unusedId(this.draft.questions), type);
     this.#append(this.draft.questions, question, question.id);
   }
 
   #append(list, item, firstField) {
-    this.#forget();
     list.push(item);
     this.#changed();
     this.focusOn(firstField);
@@ -93,8 +67,11 @@ export class Editor {
     this.#controls.clear();
     const { state, questions } = this.draft;
     byId(state.isJson ? "state-is-json" : "state-is-text").checked = true;
-    byId("state").replaceChildren(this.#input(state, "State", "What the questions are about"));
-    byId("questions").replaceChildren(...questions.map((question, index) => this.#question(question, index)));
+    byId("state").replaceChildren(this.#input(state, "State", "What the questions are about", { keepsFormat: true }));
+    byId("questions").replaceChildren(
+      ...questions.map((question, index) => this.#question(question, index)),
+      this.#problemLine(questions, byId("add").firstElementChild),
+    );
   }
 
   #question(question, index) {
@@ -102,14 +79,14 @@ export class Editor {
     const type = element("select", { "aria-label": "Type" }, ...TYPES.map((each) => element("option", {}, each)));
     type.value = question.type;
     type.addEventListener("change", () => {
-      this.#forget();
       question.type = type.value;
       this.#changed();
-      this.focusOn(question);
+      this.#controls.get(question).type.focus();
     });
 
-    const id = this.#input(question.id, "Id", "id");
+    const id = this.#input(question.id, "Id", "id", { kind: nameInput });
     const buttons = this.#listButtons(this.draft.questions, index, name, () => byId("add").firstElementChild);
+    this.#controls.get(question).type = type;
     const instructions = this.#input(question.instructions, "Instructions", "The question, in words");
     const hint = element("p", { class: "warning", role: "status" });
     const updateHint = () => {
@@ -125,7 +102,6 @@ export class Editor {
       instructions,
       hint,
       ...this.#criteria(question),
-      this.#problemLine(question, type),
     );
   }
 
@@ -148,15 +124,26 @@ export class Editor {
       // Levels count from 0, as in the answer.
       const name = `${word} ${isChoice ? index + 1 : index}`;
       const inputs = isChoice ? this.#option(item, name) : this.#level(item, name, index);
+      inputs[isChoice ? 0 : 1].addEventListener("paste", (event) => this.#paste(event, list, item, word));
       const buttons = this.#listButtons(list, index, name, () => this.#controls.get(list).add);
       return element("div", { class: `line ${word}` }, ...inputs, buttons);
     });
-    return [...lines, add];
+    return [...lines, add, this.#problemLine(list, add)];
+  }
+
+  #paste(event, list, item, word) {
+    const pasted = pastedLines(event, list, item);
+    if (!pasted) return;
+    event.preventDefault();
+    if (pasted.refusal) return showUntilEdit(event.target, pasted.refusal);
+    const { swap, coming } = pasted;
+    this.#history.take(swap, `Pasted ${coming.length} ${word}${coming.length > 1 ? "s" : ""}.`);
+    this.focusOn(coming[0].name ?? coming[0]);
   }
 
   #option(option, name) {
     return [
-      this.#input(option.name, `Name of ${name}`, "name"),
+      this.#input(option.name, `Name of ${name}`, "name", { kind: nameInput }),
       this.#input(option.description, `Description of ${name}`, "Description (optional)"),
     ];
   }
@@ -172,7 +159,6 @@ export class Editor {
       const canMove = to in list;
       const move = () => {
         if (!canMove) return;
-        this.#forget();
         [list[index], list[to]] = [list[to], item];
         this.#changed();
         this.#controls.get(item)[direction].focus();
@@ -181,9 +167,7 @@ export class Editor {
       return iconButton(sign, `Move ${name} ${direction}`, { "aria-disabled": !canMove, click: move });
     };
     const remove = () => {
-      this.#remember(`Removed ${name}.`);
-      list.splice(index, 1);
-      this.#changed();
+      this.#history.take(swapItems(list, index, [item], []), `Removed ${name}.`);
       (index in list ? this.#controls.get(list[index]).remove : addButton()).focus();
     };
     const buttons = {
@@ -195,20 +179,13 @@ export class Editor {
     return element("div", { class: "buttons" }, ...Object.values(buttons));
   }
 
-  // The field changes only when the user types, so that a loaded text keeps even its carriage returns.
-  #input(field, label, placeholder) {
-    const isState = field === this.draft.state;
+  #input(field, label, placeholder, { kind = textInput, keepsFormat = false } = {}) {
     const input = element("textarea", { "aria-label": label, placeholder, rows: 1, autocomplete: "off" });
-    input.value = field.text ?? "";
     const wrapper = element("div", { class: "field" }, input, this.#problemLine(field, input));
-    wrapper.classList.toggle("json", field.isJson);
-    input.addEventListener("input", () => {
-      this.#forget();
-      field.text = input.value || null;
-      if (field.text === null && !isState) field.isJson = false;
-      wrapper.classList.toggle("json", field.isJson);
-      this.#onChange();
-    });
+    // The field changes only when the user types, so that a loaded text keeps even its carriage returns.
+    input.value = field.text ?? "";
+    kind(input, field, keepsFormat);
+    input.addEventListener("input", this.#onChange);
     return wrapper;
   }
 

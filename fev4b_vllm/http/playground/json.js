@@ -61,3 +61,5 @@ export function write(value, style = JSON_STYLE, margin = "") {
   const members = [...value].map(([key, member]) => JSON.stringify(key) + colon + write(member, style, inner));
   return enclose("{", members, "}");
 }
+
+export const asText = (value) => (typeof value === "string" ? value : write(value, COMPACT_STYLE));

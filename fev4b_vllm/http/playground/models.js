@@ -2,13 +2,14 @@
 
 import { byId, element } from "./dom.js";
 
-export function offerModels(names) {
-  const chosen = chosenModel();
-  // A choice outlives its model, after a restart. The server then refuses it, where another model would answer unseen.
-  const options = [...new Set(chosen === null ? names : [...names, chosen])];
-  byId("model").replaceChildren(...options.map((name) => element("option", { value: name }, name)));
-  byId("model").value = chosen ?? names[0];
+// Until the user has chosen, the page goes with the first model. A choice outlives its model: the server then refuses
+// the run, where another model would answer unseen.
+export function offerModels(models, choice) {
+  const options = models.map(({ name }) => element("option", { value: name }, name));
+  if (choice !== null && !models.some(({ name }) => name === choice)) {
+    options.push(element("option", { value: choice }, `${choice} (not served)`));
+  }
+  byId("model").replaceChildren(...options);
+  if (choice !== null) byId("model").value = choice;
   byId("model").hidden = options.length < 2;
 }
-
-export const chosenModel = () => (byId("model").hidden ? null : byId("model").value);

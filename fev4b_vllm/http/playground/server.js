@@ -1,106 +1,107 @@
-// Calls to the server, and the page's word on its state. The key lives in this module's variable, and nowhere else.
+// Calls to the server, and the header's word on its state and its models, both of which can change at any time.
 
 import { byId } from "./dom.js";
+import { askForKey, currentKey, hideKeyForm, onKeyGiven } from "./key.js";
 
-const POLL_MS = 1000;
+const HEALTH_POLL_MS = 2000;
+const MODELS_POLL_MS = 10_000; // less often, because the server logs each listing
+const CHECK_TIMEOUT_MS = 10_000;
+const COUNT_TIMEOUT_MS = 30_000;
 const STATES = {
   starting: "The model is loading. That can take minutes; you can edit meanwhile.",
   draining: "The server is shutting down.",
 };
 
 export class Server {
-  isReady = false;
-  #key = null;
-  #isWaiting = false;
-  #onReady;
+  models = null; // those of /v1/models, or null while the server can't be used
+  #nextListing = 0;
+  #checks = Promise.resolve();
+  #onChange;
 
-  constructor(onReady) {
-    this.#onReady = onReady;
-    byId("key-form").addEventListener("submit", (event) => {
-      event.preventDefault();
-      this.#takeKey();
-    });
+  constructor(onChange) {
+    this.#onChange = onChange;
+    onKeyGiven(() => this.#refresh());
+    addEventListener("focus", () => this.#refresh());
   }
 
-  // The reply is {status, document, headers, message}. Its status is 0 if the server is out of reach.
-  async post(path, body) {
-    const reply = await this.#send(path, body);
-    if (reply.status === 401) this.#askForKey();
-    else if (reply.status === 0 || reply.status === 503) this.waitUntilReady();
-    return reply;
+  async watch() {
+    if (!document.hidden) await this.#queueCheck();
+    setTimeout(() => this.watch(), HEALTH_POLL_MS);
   }
 
-  async waitUntilReady() {
-    if (this.#isWaiting) return;
-    this.#isWaiting = true;
-    this.isReady = false;
-    while (!(await this.#check())) await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    this.#isWaiting = false;
+  // A run has no time limit: on a CPU it can take minutes.
+  async decide(body) {
+    const reply = await this.#send("v1/systemone", { body, signal: null });
+    const identity = reply.headers?.get("x-fev-identity");
+    if (!reply.isOk) this.#refresh();
+    else if (!this.models?.some((model) => model.identity === identity)) await this.#refresh();
+    return { ...reply, identity };
   }
 
-  // Whether the waiting is over: the model is ready, or it is up to the user to give a key.
+  tokenize(body) {
+    return this.#send("v1/tokenize", { body, signal: AbortSignal.timeout(COUNT_TIMEOUT_MS) });
+  }
+
+  #refresh() {
+    this.#nextListing = 0;
+    return this.#queueCheck();
+  }
+
+  // One at a time, so that an older reply can't overrule a newer one.
+  #queueCheck() {
+    this.#checks = this.#checks.then(() => this.#check()).catch(reportError);
+    return this.#checks;
+  }
+
   async #check() {
     const health = await this.#send("health"); // unlike /ready, it doesn't fill the log while the model loads
-    if (health.document?.status !== "ready") {
-      showStatus(STATES[health.document?.status] ?? health.message, "waiting");
-      return false;
-    }
+    const state = health.document?.status;
+    if (state in STATES) return this.#show(STATES[state], "waiting");
+    if (state !== "ready") return this.#show(health.message, "down");
+    if (performance.now() < this.#nextListing) return;
+    this.#nextListing = performance.now() + MODELS_POLL_MS;
     const listing = await this.#send("v1/models");
-    if (listing.status === 401) {
-      this.#askForKey();
-      return true;
-    }
-    if (listing.status !== 200) {
-      showStatus(listing.message, "waiting");
-      return false;
-    }
-    if (byId("key-form").contains(document.activeElement)) byId("run").focus();
-    byId("key-form").hidden = true;
-    const names = listing.document.models.map((model) => model.name);
-    showStatus(names.length > 1 ? `${names.length} models are ready` : `${names[0]} is ready`, "ready");
-    this.isReady = true;
-    this.#onReady(names);
-    return true;
+    if (listing.status === 401) return;
+    const models = listing.document?.models;
+    if (!models) return this.#show(listing.message, "down");
+    hideKeyForm();
+    if (!models.length) return this.#show("The server has no model for this key.", "waiting", models);
+    this.#show(models.length > 1 ? `${models.length} models are ready` : `${models[0].name} is ready`, "ready", models);
   }
 
-  #askForKey() {
-    const wasRefused = this.#key !== null;
-    const isFirstAsking = !this.isReady && !wasRefused;
-    this.isReady = false;
-    this.#key = null;
-    showStatus("The server needs a key.", "waiting");
-    byId("key-form").hidden = false;
-    if (wasRefused) byId("key-error").textContent = "The server refused that key.";
-    // Not in the middle of typing, or the rest of a sentence would land in the key's input.
-    if (isFirstAsking && document.activeElement === document.body) byId("key").focus();
+  #show(status, kind, models = null) {
+    if (byId("status").textContent !== status) byId("status").textContent = status; // or a screen reader repeats it
+    byId("status").className = kind;
+    if (models === null) this.#nextListing = 0;
+    if (JSON.stringify(models) === JSON.stringify(this.models)) return;
+    this.models = models;
+    this.#onChange();
   }
 
-  #takeKey() {
-    const key = byId("key").value.trim();
-    const fitsHeader = /^[!-~]+$/.test(key);
-    byId("key-error").textContent = fitsHeader ? "" : "A key is printable ASCII without spaces.";
-    if (!fitsHeader) return;
-    byId("key").value = "";
-    this.#key = key;
-    this.waitUntilReady();
-  }
-
-  async #send(path, body) {
-    const headers = this.#key === null ? {} : { authorization: `Bearer ${this.#key}` };
-    const post = { method: "POST", body, headers: { ...headers, "content-type": "application/json" } };
+  // The reply is {isOk, status, document, headers, message, milliseconds}. Its status is 0 if none came.
+  async #send(path, { body, signal = AbortSignal.timeout(CHECK_TIMEOUT_MS) } = {}) {
+    const key = currentKey();
+    const headers = key === null ? {} : { authorization: `Bearer ${key}` };
+    const post = body && { method: "POST", body, headers: { ...headers, "content-type": "application/json" } };
+    const started = performance.now();
     let response;
     try {
-      response = await fetch(path, body === undefined ? { headers } : post);
+      response = await fetch(path, { headers, signal, cache: "no-store", ...post });
     } catch {
-      return { status: 0, message: "The server is out of reach." };
+      const message = signal?.aborted ? "The server doesn't answer." : "The server is out of reach.";
+      return { isOk: false, status: 0, message };
     }
+    const { status } = response;
     const parsed = await response.json().catch(() => null); // a proxy's error page isn't JSON
-    const message = parsed?.detail?.message ?? `The server's reply (${response.status}) can't be used.`;
-    return { status: response.status, document: parsed, headers: response.headers, message };
+    const milliseconds = performance.now() - started;
+    const foreign = `The reply (HTTP ${status}) isn't the server's. A proxy may have sent it.`;
+    const message = status === 401 ? "The server needs a key." : (parsed?.detail?.message ?? foreign);
+    if (status === 401 && key === currentKey()) {
+      askForKey();
+      this.#show(message, "waiting");
+      this.#nextListing = Infinity; // polling without a key would fill the log with refusals
+    }
+    const isOk = status === 200 && parsed !== null;
+    return { isOk, status, document: parsed, headers: response.headers, message, milliseconds };
   }
-}
-
-function showStatus(text, kind) {
-  if (byId("status").textContent !== text) byId("status").textContent = text; // or a screen reader repeats it
-  byId("status").className = kind;
 }

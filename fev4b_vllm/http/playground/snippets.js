@@ -5,7 +5,6 @@ import { PYTHON_STYLE, write } from "./json.js";
 
 const baseUrl = () => new URL(".", location.href).href.slice(0, -1);
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-const modelKeyword = (request) => (request.has("model") ? `, model=${write(request.get("model"))}` : "");
 
 const SNIPPETS = {
   // The shell expands nothing in a quoted here-document, and no line of JSON can be its end.
@@ -23,9 +22,9 @@ from typesafe_sdk import TypeSafeClient
 state = ${write(request.get("state"), PYTHON_STYLE)}
 questions = ${write(request.get("questions"), PYTHON_STYLE)}
 
-key = os.environ.get("FEV_API_KEY", "none")
+key = os.environ.get("FEV_API_KEY", "").strip() or "none"
 with TypeSafeClient(base_url=${write(baseUrl())}, api_key=key, timeout=120) as client:
-    response = client.system_one(state, questions${modelKeyword(request)})
+    response = client.system_one(state, questions, model=${write(request.get("model"))})
 print(response.model_dump_json(indent=2))
 `,
 };
