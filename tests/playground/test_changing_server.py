@@ -15,13 +15,10 @@ pytestmark = pytest.mark.slow
 BUSY = {"detail": {"error_type": "rate_limit_error", "message": "Too much work is waiting."}}
 
 
-def list_as(page, change):
-    """Changes the list of models on its way to the page, and comes back to the page's window."""
-
-    def fulfill(route):
-        route.fulfill(json={"models": change(route.fetch().json()["models"])})
-
-    page.route("**/v1/models", fulfill)
+def list_as(page, server, change):
+    """From now on the page gets a changed list of models. Coming back to its window makes it ask at once."""
+    listing = {"models": change(server.http.get("/v1/models").json()["models"])}
+    page.route("**/v1/models", lambda route: route.fulfill(json=listing))
     page.evaluate("dispatchEvent(new Event('focus'))")
 
 
@@ -96,7 +93,7 @@ def test_models_that_change_and_vanish_on_a_running_server(visit, fake_with_over
     page = visit(fake_with_overlays)
     page.locator("#model").select_option("legal")
     run(page)
-    list_as(page, lambda models: [each | {"identity": "0" * 16} for each in models])
+    list_as(page, fake_with_overlays, lambda models: [each | {"identity": "0" * 16} for each in models])
     expect(page.locator("#run-status")).to_have_text("The model has changed since this run.")
 
     # The answer's identity isn't in the page's list, so the page must list again by itself.
@@ -104,22 +101,23 @@ def test_models_that_change_and_vanish_on_a_running_server(visit, fake_with_over
     run(page)
     assert page.locator("#run-status").text_content() == "Up to date."
 
-    list_as(page, lambda models: models[:1])
+    list_as(page, fake_with_overlays, lambda models: models[:1])
     expect(page.locator("#model option:checked")).to_have_text("legal (not served)")
     expect(page.locator("#run-status")).to_have_text("The model has changed since this run.")
-    list_as(page, lambda models: [])
+    list_as(page, fake_with_overlays, lambda models: [])
     expect(page.locator("#status")).to_have_text("The server has no model for this key.")
 
 
 def test_a_key_that_may_use_one_overlay_only(visit, fake_with_overlays):
     page = visit(fake_with_overlays)
-    list_as(page, lambda models: [each for each in models if each["name"] == "legal"])
+    list_as(page, fake_with_overlays, lambda models: [each for each in models if each["name"] == "legal"])
     expect(page.locator("#status")).to_have_text("legal is ready")
     assert run(page).get("model") == "legal"
 
 
-def test_the_list_shows_a_long_name_whole(page):
-    list_as(page, lambda models: [models[0] | {"name": "acme/support-tickets-2027-01"}, *models])
+def test_the_list_shows_a_long_name_whole(page, fake):
+    list_as(page, fake, lambda models: [models[0] | {"name": "acme/support-tickets-2027-01"}, *models])
+    page.reload()
     expect(page.locator("#model")).to_be_visible()
     width = page.locator("#model").bounding_box()["width"]
     page.locator("#model").evaluate("list => list.style.maxWidth = 'none'")

@@ -1,5 +1,5 @@
 // A run's answers as bars, beside those of the run before.
-// A run is {request, ids, response, identity, milliseconds, modelMilliseconds}. `ids` maps each question's key to its id.
+// A run is {request, ids, response, identity, milliseconds, modelMilliseconds}. `ids` has each question's id by key.
 
 import { distribution, sharedRows } from "./distribution.js";
 import { byId, element, thousands } from "./dom.js";
