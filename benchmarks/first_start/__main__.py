@@ -26,7 +26,7 @@ from fev4b_vllm.model import adapter
 from fev4b_vllm.model.checkpoint import describe_decider
 from fev4b_vllm.model.files import read_json
 from fev4b_vllm.model.schemas import AdapterConfig
-from fev4b_vllm.model.spec import Adapter, Model, OverlayBase
+from fev4b_vllm.model.spec import Adapter, DecisionModel, Model, OverlayBase
 from fev4b_vllm.settings import MAX_OVERLAYS, EngineSettings
 from tests.support.card.driver import CUDA_WHEEL, build_driver_for_vllm
 from tests.support.package import FULL_WIDTH, WIDTH_27B, build_package
@@ -52,7 +52,11 @@ def hollow_model(folder: Path, name: str, overlays: int, size: str) -> Model:
 async def start(model: Model, settings: EngineSettings) -> EngineInfo:
     engine = EngineProcess(model, settings, "benchmarks.first_start.host")
     try:
-        return await engine.start()
+        info = await engine.start()
+        if isinstance(model, DecisionModel) and model.spare_slots:
+            fault = await engine.load_adapter(model.slots - 1, model.adapters[0].path.read_bytes())
+            assert fault is None, fault
+        return info
     finally:
         await engine.close()
 
@@ -81,6 +85,9 @@ def main() -> int:
     parser.add_argument("--size", choices=SIZES, default="4b", help="27b is the shape of pplx-decider's larger model")
     parser.add_argument("--overlays", type=int, default=0, choices=range(MAX_OVERLAYS + 1), metavar="N")
     parser.add_argument(
+        "--max-overlays", type=int, metavar="N", help="reserve room as --overlay-dir does, and then load an overlay"
+    )
+    parser.add_argument(
         "--profiling-step",
         action="store_true",
         help="add this step of vLLM's, which it skips for a model with no cache",
@@ -100,6 +107,7 @@ def main() -> int:
         try:
             settings = read_flags(EngineSettings, arguments)
             model = hollow_model(folder / "model", arguments.model, arguments.overlays, arguments.size)
+            model = replace(model, spare_slots=arguments.max_overlays + 1 if arguments.max_overlays else 0)
             info = asyncio.run(start(model, settings))
             verdict = f"PASS: it starts with {info.device}, for prompts of up to {info.max_prompt_tokens} tokens."
         except StartupError as error:

@@ -109,6 +109,7 @@ def set_up_vllm() -> None:
     record_calls(Worker, "determine_available_memory", "vLLM's profiling step")
     record_calls(Worker, "compile_or_warm_up_model", "vLLM's warm-ups and captures")
     record_calls(FevWorker, "execute_model")
+    record_calls(FevWorker, "load_adapter")
     record_calls(Checks, "score_directly")
     record_calls(Checks, "scale_adapters")
 
@@ -126,6 +127,14 @@ def hollow_engine(model: Model, settings: EngineSettings) -> HostedEngine:
                 return await super().start()
             except FastPathFailed as failure:  # a fallback would hide it
                 raise StartupError(f"The fast path failed: {failure}") from None
+
+        async def load_adapter(self, slot: int, weights: bytes) -> str | None:
+            logging.getLogger("fev4b_vllm").info("Loading an overlay")
+            return await super().load_adapter(slot, weights)
+
+        async def score(self, prompts: Sequence[Prompt], replica: int | None = None) -> list[Logits]:
+            await super().score(prompts, replica)
+            return list(map(self._made_up, prompts))
 
         async def score_in_one_step(self, prompts: Sequence[Prompt], replica: int) -> list[Logits]:
             await super().score_in_one_step(prompts, replica)

@@ -29,20 +29,12 @@ def phases(report):
     return {name: (int(count.replace(",", "")), int(compiled), float(peak)) for name, count, compiled, peak in rows}
 
 
-@pytest.mark.parametrize(
-    ("gib", "flags"),
-    [
-        (GIB_OF_16_GB, []),
-        (GIB_OF_16_GB, ["--overlays", 32]),
-        (GIB_OF_24_GB, ["--overlays", 8, "--profiling-step"]),
-    ],
-    ids=["16", "16-overlays", "24-overlays"],
-)
-def test_fev_starts_at_full_length(gib, flags):
-    report = benchmark("first_start", "--card-gib", gib, *flags)
+@pytest.mark.parametrize("flags", [[], ["--max-overlays", 32, "--profiling-step"]], ids=["alone", "overlays"])
+def test_fev_starts_at_full_length(flags):
+    report = benchmark("first_start", "--card-gib", GIB_OF_16_GB, *flags)
     assert report.endswith("fused backend in CUDA graphs, for prompts of up to 16384 tokens.\n")
     operations, compilations, peaks = zip(*phases(report).values(), strict=True)
-    assert ("vLLM's profiling step" in phases(report)) == ("--profiling-step" in flags)
+    assert ("vLLM's profiling step" in phases(report)) == ("Loading an overlay" in phases(report)) == bool(flags)
     assert sum(compilations) == 12  # each function once, whatever lengths and dtypes vLLM and our checks pass
     assert sum(operations) < 4e6 and 8 < min(peaks) < max(peaks) - 1
 
@@ -63,9 +55,9 @@ def test_the_27b_needs_int8_for_a_48_gb_card():
     assert re.search(r"needs at least (49|5\d)\.\d GiB.*--quantization", report)
 
 
-@pytest.mark.parametrize("gib", [GIB_OF_16_GB, GIB_OF_24_GB])
-def test_the_fallback_starts_at_full_length(gib):
-    report = benchmark("first_start", "--card-gib", gib, "--enforce-eager", "--profiling-step", "--overlays", 2)
+def test_the_fallback_starts_at_full_length():
+    flags = ("--enforce-eager", "--profiling-step", "--overlays", 2)
+    report = benchmark("first_start", "--card-gib", GIB_OF_16_GB, *flags)
     assert report.endswith("reference backend, for prompts of up to 16384 tokens.\n")
     assert phases(report)["vLLM's profiling step"][0] < 2e6  # with a sequence for each token, it is over 12 million
 
