@@ -150,7 +150,7 @@ def test_a_file_as_editors_save_it(tmp_path_factory, names, line_end, gap, encod
     assert {key: name_of(keys, key) for key in names} == names
 
 
-@pytest.mark.parametrize("ending", ["", " ", " bulk", " models=support"])
+@pytest.mark.parametrize("ending", ["", " bulk", " models=support"])
 def test_appending_to_a_file_without_a_final_line_break_locks_no_one_out(path, log, ending):
     path.write_text(f"web {A}\nbatch {B}{ending}")
     keys = Keys(None, path)
@@ -172,7 +172,13 @@ def test_the_manuals_command_adds_a_key_to_any_file(tmp_path, last_line):
     assert (name_of(keys, added), name_of(keys, B)) == ("web", "batch" if last_line else None)
 
 
-@pytest.mark.parametrize("limit", ["revoked", "model=support", "models=", "models=a, b", "models=a models=b", "bulk,"])
+@pytest.mark.parametrize(
+    "limit",
+    [
+        *("revoked", "model=support", "models=", "models=a, b", "models=a models=b", "bulk,"),
+        *("bulk model=acme-triage", "models support,acme-triage", f"\nbatch {B} models=support"),
+    ],
+)
 def test_a_mistyped_limit_never_leaves_a_key_unlimited(path, limit):
     keys = Keys(None, path)
     path.write_text(f"web {A}\nbatch {B} {limit}\n")

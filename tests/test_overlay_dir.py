@@ -115,6 +115,7 @@ def with_tensors(change):
     ("damage", "message"),
     [
         (truncate, "doesn't have the SHA-256"),
+        (lambda subfolder: os.truncate(subfolder / WEIGHTS, 3 * (subfolder / WEIGHTS).stat().st_size), "as large"),
         (lambda subfolder: change_a_byte(subfolder / WEIGHTS), "doesn't have the SHA-256"),
         (lambda subfolder: (truncate(subfolder), list_overlay_files(subfolder)), "is corrupt or incomplete"),
         (lambda subfolder: (subfolder / "adaptation.json").unlink(), "adaptation.json is missing"),
@@ -151,6 +152,13 @@ def test_a_fault_is_counted_once_and_does_not_stop_a_start(start_app, folder, ve
     assert server.metric("fev_overlay_failures_total") == server.metric("fev_overlays_broken") == 4
     assert server.log.count("already has this name") == 2 and "'two words' is no name" in server.log
     assert ask(server, "auto") == ask(server, "fev-4b")
+
+
+def test_a_copy_that_lands_inside_the_old_version_is_pointed_out(start_app, folder, versions):
+    publish(versions[0], folder / "triage")
+    server = start_app("--overlay-dir", folder)
+    subprocess.run(["cp", "-r", versions[1], folder / "triage"], check=True)
+    wait_for(lambda: f"triage/{versions[1].name} isn't served" in server.log)
 
 
 def test_one_too_many_is_served_when_there_is_room(start_app, folder, versions):
@@ -192,9 +200,9 @@ def test_sighup_tries_a_refused_overlay_again_and_ends_nothing(start_fake, engin
     key = "k" * 16
     (tmp_path / "keys").write_text(f"web {key}\n")
     publish(versions[0], folder / "triage")
-    (engine.folder / "adapter_fault").write_text("it has no effect")
+    (engine.folder / "adapter_fault").write_text("it overflows")
     server = start_fake("--overlay-dir", folder, "--api-key-file", tmp_path / "keys", env={"FEV_API_KEY": key})
-    assert "It failed its check: it has no effect. It is not served" in server.log
+    assert "It failed its check: it overflows. It is not served" in server.log
     (engine.folder / "adapter_fault").unlink()
     engine.hold()
     waiting = server.begin(noul_request())

@@ -45,7 +45,7 @@ def hollow_model(folder: Path, name: str, overlays: int, size: str) -> Model:
         return describe_decider(folder / "checkpoint", name)
     path, names = folder / "adapter" / adapter.WEIGHTS, ["fev-4b", *(f"overlay-{n}" for n in range(overlays))]
     adapters = [Adapter(name, path=path, origin="released") for name in names]
-    base = OverlayBase("", read_json(folder / "adapter" / adapter.CONFIG, AdapterConfig), {}, {})
+    base = OverlayBase("", read_json(folder / "adapter" / adapter.CONFIG, AdapterConfig), {}, {}, 0)
     return replace(describe_decider(folder / "checkpoint", "fev-4b"), adapters=adapters, overlay_base=base)
 
 

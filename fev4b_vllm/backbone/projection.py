@@ -77,10 +77,26 @@ class ConcatLoraProjection(Projection):
         return wide
 
     def _write(self, ranks: slice, factors: Factors) -> None:
-        concatenated = self.weight.data.to_dense()  # the same memory, unless it is packed
-        self.lora_a.data[ranks], concatenated[:, self.lora_a.shape[1] :][:, ranks] = factors
-        if self.weight.is_mkldnn:
-            self.weight = frozen(_packed(concatenated))
+        lora_b = self.weight.data[:, self.lora_a.shape[1] :]  # which raises if the matrix is packed
+        self.lora_a.data[ranks], lora_b[:, ranks] = factors
+
+
+class PackedBaseProjection(Projection):
+    """Wx + B(Ax) on a CPU in BF16, for adapters that may be replaced. Packing B with W again would take seconds."""
+
+    def __init__(self, weight: Tensor, adapters: Sequence[Factors]) -> None:
+        super().__init__(adapters, weight.dtype)
+        self.weight = frozen(_packed(weight))
+        self.lora_b = frozen(torch.cat([each.b for each in adapters], dim=1).to(weight.dtype))
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        return _onednn_takes(weight)
+
+    def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        x = x.to(self.lora_a.dtype)
+        output = _onednn_linear(x, self.weight)
+        return output.addmm_(self.reduce(x, adapters), self.lora_b.T) if len(self.lora_a) else output
 
 
 class UpcastProjection(Projection):

@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fev4b_vllm.backbone.projection import ConcatLoraProjection, Factors, UpcastProjection
+from fev4b_vllm.backbone.projection import ConcatLoraProjection, Factors, PackedBaseProjection, UpcastProjection
 
 Stored = TypeVar("Stored")
 
@@ -37,6 +37,13 @@ class Heads:
 
 def unquantized_projection(base: Tensor, adapters: Sequence[Factors], head_size: int, dtype: torch.dtype) -> nn.Module:
     return UpcastProjection(base, adapters) if dtype == torch.float32 else ConcatLoraProjection(base, adapters)
+
+
+def replaceable_projection(base: Tensor, adapters: Sequence[Factors], head_size: int, dtype: torch.dtype) -> nn.Module:
+    """One that `load_adapter` can write to."""
+    if dtype == torch.bfloat16 and PackedBaseProjection.suits(base):
+        return PackedBaseProjection(base, adapters)
+    return unquantized_projection(base, adapters, head_size, dtype)
 
 
 @dataclass(frozen=True)

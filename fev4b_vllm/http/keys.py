@@ -35,6 +35,7 @@ class Key:
 @dataclass
 class KeyFile:
     keys: dict[bytes, Key] = field(default_factory=dict)  # by digest
+    disputed: set[bytes] = field(default_factory=set)  # keys whose lines differ in their limits
     faults: list[str] = field(default_factory=list)  # these never quote a line, because it may hold a key
 
     @classmethod
@@ -58,9 +59,11 @@ class KeyFile:
                 return "holds two keys, because the file had no final line break when one was added. Split the line"
             return entry
         digest, key = entry
-        if self.keys.setdefault(digest, key) != key:
-            return "gives an earlier line's key another name or other limits"
-        return None
+        first_listed = self.keys.setdefault(digest, key)
+        if replace(first_listed, name=key.name) != key:
+            self.disputed.add(digest)
+            return "gives an earlier line's key other limits"
+        return None if first_listed == key else "gives an earlier line's key another name"
 
 
 def _parse(line: str) -> tuple[bytes, Key] | str:
@@ -82,9 +85,12 @@ def _parse(line: str) -> tuple[bytes, Key] | str:
 
 
 def _first_of_joined(line: str, earlier: Mapping[bytes, Key]) -> tuple[bytes, Key] | None:
-    """The earlier entry that `line` begins with, if another entry was appended straight to it."""
+    """The earlier entry that `line` begins with, if another entry was appended straight to it.
+
+    `_parse` refuses a part that begins or ends with a space, so a mistyped limit after a key is never taken for this.
+    """
     for cut in range(min(len(line), _LONGEST_JOIN)):
-        first = _parse(line[:cut].rstrip())
+        first = _parse(line[:cut])
         if isinstance(first, tuple) and first in earlier.items() and isinstance(_parse(line[cut:]), tuple):
             return first
     return None
@@ -144,7 +150,8 @@ class Keys:
             logger.info("Read %s again. Its keys: %d", self._path, len(file.keys))
             return
         # Keep the old keys that are still listed: a typo must not lock everyone out, or keep a revoked key alive.
-        self._from_file = {digest: key for digest, key in file.keys.items() if digest in self._from_file}
+        kept = (self._from_file.keys() & file.keys.keys()) - file.disputed
+        self._from_file = {digest: file.keys[digest] for digest in kept}
         message = "--api-key-file %s: %s. Until that is mended, only earlier keys that it still lists work: %d"
         logger.error(message, self._path, file.faults[0], len(self._from_file))
 

@@ -47,6 +47,6 @@ def check_adapter(path: Path, content: bytes, config: AdapterConfig, base_shapes
             how = f"holds {name} as {tensor.dtype} {tensor.shape}, not float32 {expected[name]}"
             raise damaged(path, how, config.remedy)
         if not np.abs(tensor).max() < _LARGEST:
-            raise damaged(path, f"holds NaN, infinity or a huge number in {name}", config.remedy)
+            raise damaged(path, f"holds NaN or infinity, or a huge number, in {name}", config.remedy)
     if missing := sorted(expected.keys() - tensors.keys()):
         raise damaged(path, f"lacks {missing[0]}", config.remedy)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from fev4b_vllm.model import adapter, files
@@ -19,12 +20,20 @@ def require_files(folder: Path) -> None:
             raise files.damaged(folder / name, "is missing", _REMEDY)
 
 
+def nested_in(folder: Path) -> list[Path]:
+    """Other overlays straight inside it. `cp -r` and `mv` put one there when their target exists."""
+    with suppress(OSError):
+        return sorted(record.parent for record in folder.glob(f"*/{_RECORD}"))
+    return []
+
+
 def base_of(package: Path, digests: dict[Path, str]) -> OverlayBase:
     listed = files.read_json(package / "manifest.json", Manifest).model_dump()["files"]
     base = {name: entry for name, entry in listed.items() if name.startswith(("checkpoint/", "adapter/"))}
     identity = hashlib.sha256(json.dumps(base, sort_keys=True).encode()).hexdigest()
     config = files.read_json(package / "adapter" / adapter.CONFIG, AdapterConfig)
-    return OverlayBase(identity, config, files.weight_shapes(package / "checkpoint"), digests)
+    size = files.file_size(package / "adapter" / adapter.WEIGHTS)
+    return OverlayBase(identity, config, files.weight_shapes(package / "checkpoint"), digests, size)
 
 
 def read_overlay(name: str, folder: Path, base: OverlayBase) -> tuple[Adapter, bytes]:
@@ -35,6 +44,8 @@ def read_overlay(name: str, folder: Path, base: OverlayBase) -> tuple[Adapter, b
     if record.base_identity != base.identity:
         raise files.damaged(folder / _RECORD, "belongs to another base model (baseIdentity differs)", _REMEDY)
     config_path, weights_path = folder / adapter.CONFIG, folder / adapter.WEIGHTS
+    if files.file_size(weights_path) > 2 * base.adapter_bytes:  # before it fills the memory
+        raise files.damaged(weights_path, "is over twice as large as the released adapter", _REMEDY)
     contents = {path: files.read_bytes(path, _REMEDY) for path in (config_path, weights_path)}
     digests = {path: hashlib.sha256(content).hexdigest() for path, content in contents.items()}
     for path, digest in digests.items():

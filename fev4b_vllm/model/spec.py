@@ -32,6 +32,7 @@ class OverlayBase:
     config: AdapterConfig  # every overlay has the released adapter's
     shapes: dict[str, list[int]]  # of the checkpoint's tensors
     digests: dict[Path, str]  # of the package's files
+    adapter_bytes: int  # the size of the released adapter's weights
 
 
 @dataclass(frozen=True, kw_only=True)

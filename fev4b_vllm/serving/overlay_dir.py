@@ -78,6 +78,8 @@ class OverlayDir:
 
     async def _load(self, name: str, slot: int) -> None:
         current = self._served.get(name)
+        for nested in await asyncio.to_thread(overlay.nested_in, self._folder / name):
+            logger.warning("--overlay-dir: %s isn't served. To serve it as %s, move its files up", nested, name)
         try:
             if current is None:
                 self._check_new_name(name)
@@ -133,7 +135,7 @@ def _versions(folder: Path) -> dict[str, object]:
     What can't be examined, such as a dangling symlink, counts as a broken subfolder and not as a removed one.
     """
     return {
-        each.name: [version_or_none(each / name) for name in overlay.FILES]
+        each.name: ([version_or_none(each / name) for name in overlay.FILES], overlay.nested_in(each))
         for each in sorted(folder.iterdir())
         if not each.name.startswith(".") and each.name != "lost+found" and not os.path.isfile(each)
     }

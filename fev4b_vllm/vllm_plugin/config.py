@@ -24,6 +24,7 @@ class DecisionWorkerConfig(_WorkerConfig):
     readout: Path
     adapters: list[Path]
     lora_scale: float
+    replaces_adapters: bool
     fused_backend: bool
     int8_samples: tuple[list[list[int]], list[list[int]]] | None  # token ids to calibrate on, and to measure drift on
 

@@ -18,7 +18,7 @@ from fev4b_vllm.backbone.model import Backbone
 from fev4b_vllm.backbone.quantized import Int8Backbone
 from fev4b_vllm.backbone.reference import ReferenceBackend
 from fev4b_vllm.backbone.tags import ids_of
-from fev4b_vllm.backbone.weights import Weights, text_tensors
+from fev4b_vllm.backbone.weights import Weights, replaceable_projection, text_tensors, unquantized_projection
 from fev4b_vllm.model.adapter import under_bare_names
 from fev4b_vllm.vllm_plugin.config import DecisionWorkerConfig
 from fev4b_vllm.vllm_plugin.pooler import SlottedPooler
@@ -66,6 +66,7 @@ class Fev4BForDecision(nn.Module):
             self._dtype,
             group.rank_in_group,
             group.world_size,
+            replaceable_projection if self._config.replaces_adapters else unquantized_projection,
         )
         parts, samples = (self._config.backbone, share, group.all_reduce), self._config.int8_samples
         self.backbone = Int8Backbone(*parts, *samples) if samples else Backbone(*parts)

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from fev4b_vllm.backbone import fused, model, projection
 from fev4b_vllm.backbone.layout import SHORTEST_PROMPT
 from fev4b_vllm.backbone.reference import TOKEN_CHUNK, ReferenceBackend
 from fev4b_vllm.backbone.tags import adapters_of, ids_of, is_read, tagged
+from fev4b_vllm.backbone.weights import replaceable_projection, unquantized_projection
 from fev4b_vllm.engine.child.parity import BACKENDS_MAY_DIFFER, ParityCheck
 from fev4b_vllm.engine.child.samples import Samples, with_whole_readout
 from fev4b_vllm.engine.child.selfcheck import fault_of_new_adapter, self_check
@@ -39,7 +41,7 @@ def narrow(tmp_path_factory):
     return build_package(tmp_path_factory.mktemp("narrow"), NARROW)
 
 
-@given(st.lists(st.integers(0, FULL_WIDTH["vocab_size"] - 1), min_size=1), st.integers(0, MAX_OVERLAYS))
+@given(st.lists(st.integers(0, FULL_WIDTH["vocab_size"] - 1), min_size=1), st.integers(0, MAX_OVERLAYS + 1))
 def test_a_tag_survives_vllms_integers_and_no_token_changes_it(token_ids, adapter):
     reads, given = list(range(0, len(token_ids), 3)), token_ids.copy()
     tags = torch.tensor(tagged(given, adapter, reads), dtype=torch.int32)
@@ -48,11 +50,16 @@ def test_a_tag_survives_vllms_integers_and_no_token_changes_it(token_ids, adapte
 
 
 @pytest.mark.parametrize(
-    ("dtype", "packed", "limit"),
-    [(torch.float32, False, 1e-5), (torch.bfloat16, True, 0.04), (torch.bfloat16, False, 0.04)],
-    ids=["fp32", "bf16", "bf16 as on a GPU"],
+    ("dtype", "packed", "layers", "limit"),
+    [
+        (torch.float32, False, unquantized_projection, 1e-5),
+        (torch.bfloat16, True, unquantized_projection, 0.04),
+        (torch.bfloat16, True, replaceable_projection, 0.04),
+        (torch.bfloat16, False, unquantized_projection, 0.04),
+    ],
+    ids=["fp32", "bf16", "bf16 with --overlay-dir", "bf16 as on a GPU"],
 )
-def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypatch, dtype, packed, limit):
+def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypatch, dtype, packed, layers, limit):
     """The first prompt ends one token past a token chunk's edge."""
     if not packed:
         monkeypatch.setattr(projection, "_onednn_takes", lambda weight: False)
@@ -64,7 +71,8 @@ def test_every_token_of_a_step_with_the_most_overlays(narrow, tmp_path, monkeypa
         prompts.append(all_read(ids, adapter))
         reference.load_adapter(folder)
         expected += reference.hidden_states(torch.tensor(ids))
-    hidden = load_backbone(narrow, dtype, overlays=overlays)(*step(prompts, len(expected) + 40), ReferenceBackend)
+    backbone = load_backbone(narrow, dtype, overlays=overlays, projection=layers)
+    hidden = backbone(*step(prompts, len(expected) + 40), ReferenceBackend)
     assert worst_error(hidden[: len(expected)], torch.stack(expected)) < limit
 
 
@@ -87,8 +95,9 @@ def test_an_adapter_that_is_loaded_later_is_as_if_it_had_been_there(narrow, tmp_
         monkeypatch.setattr(projection, "_onednn_takes", lambda weight: False)
     first, second, third = build_overlays(narrow, tmp_path).values()
     inputs = step([all_read(random_ids(50), adapter) for adapter in range(4)])
-    expected = load_backbone(narrow, dtype, overlays=[first, second, third], int8=int8)(*inputs, ReferenceBackend)
-    backbone = load_backbone(narrow, dtype, overlays=[first, first, third], int8=int8)
+    load = partial(load_backbone, narrow, dtype, int8=int8, projection=replaceable_projection)
+    expected = load(overlays=[first, second, third])(*inputs, ReferenceBackend)
+    backbone = load(overlays=[first, first, third])
     assert not torch.equal(backbone(*inputs, ReferenceBackend), expected)
     backbone.load_adapter(2, load_file(second / "adapter_model.safetensors"))
     assert torch.equal(backbone(*inputs, ReferenceBackend), expected)
@@ -167,7 +176,6 @@ def test_the_self_check_covers_the_spare_slots(start, monkeypatch):
     ("factor", "fault", "message"),
     [
         (1, None, None),
-        (0, None, "the adapter has no effect on the answers"),
         (1e25, None, "the model returns NaN or infinity"),
         (1, choosing(frozen_at_capture), "a served step moves a probability by 0."),
     ],
@@ -178,13 +186,9 @@ def test_a_new_adapter_is_checked_without_changing_another(start, monkeypatch, f
     engine, samples, described = start(alike=True)
     tensors = load_file(described.adapters[1].path)
     engine.backbone.load_adapter(2, {name: each * factor for name, each in tensors.items()})
-    scaled, scale = set(), engine.backbone.scale_adapters
-    monkeypatch.setattr(engine.backbone, "scale_adapters", lambda each, by: (scaled.update(each), scale(each, by)))
-    served = SimpleNamespace(
-        score=engine.score_in_one_step, score_directly=engine.score_directly, scale_adapters=engine.scale_adapters
-    )
+    served = SimpleNamespace(score=engine.score_in_one_step, score_directly=engine.score_directly)  # it can't scale
     found = asyncio.run(fault_of_new_adapter(served, samples, described, 2, True, 1, None))
-    assert (found and found[: len(message)]) == message and scaled <= {2}
+    assert (found and found[: len(message)]) == message
 
 
 def test_the_parity_check_mixes_adapters_in_its_steps(start, monkeypatch):

@@ -33,9 +33,9 @@ def read_package(package, overlays=()):
     return shape, tensors, [load_file(each / "adapter_model.safetensors") for each in (package / "adapter", *overlays)]
 
 
-def load_backbone(package, dtype, device="cpu", overlays=(), int8=False):
+def load_backbone(package, dtype, device="cpu", overlays=(), int8=False, **options):
     shape, tensors, adapters = read_package(package, overlays)
-    weights = Weights(tensors, adapters, ALPHA / RANK, torch.device(device), dtype)
+    weights = Weights(tensors, adapters, ALPHA / RANK, torch.device(device), dtype, **options)
     return Int8Backbone(shape, weights, calibration=[CALIBRATION]) if int8 else Backbone(shape, weights)
 
 

@@ -72,6 +72,7 @@ class DecisionFamily:
             readout=self._model.readout,
             adapters=paths + paths[:1] * self._model.spare_slots,
             lora_scale=base.config.scale if base else 0.0,
+            replaces_adapters=self._model.spare_slots > 0,
             fused_backend=self.fused_backend,
             int8_samples=self._int8_samples() if self._int8 else None,
         )

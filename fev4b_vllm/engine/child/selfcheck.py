@@ -27,7 +27,6 @@ MEAN_BATCH_NOISE = 0.04
 MAX_BATCH_NOISE = 0.2
 
 _NOT_FINITE = "the model returns NaN or infinity"
-_NO_EFFECT = "the adapter has no effect on the answers"
 
 
 async def self_check(
@@ -46,7 +45,7 @@ async def self_check(
 async def fault_of_new_adapter(
     engine: CheckedEngine, samples: Samples, model: Model, slot: int, fused: bool, replicas: int, drift: Drift | None
 ) -> str | None:
-    """Checks an adapter while the engine serves others. It runs in steps of its own until it has proved to be finite.
+    """Checks an adapter while the engine serves others. It runs alone until its logits have proved to be finite.
 
     The slot itself passed `self_check`, which would have to change the adapters that are in use.
     """
@@ -55,10 +54,6 @@ async def fault_of_new_adapter(
     alone = await engine.score_directly(subject, fused)
     if not _is_finite(alone):
         return _NOT_FINITE
-    async with _amplifying(engine, [slot]):
-        amplified = await engine.score_directly(subject, fused)
-    if _change(alone[0], amplified[0]) <= MIN_LOGIT_CHANGE:
-        return _NO_EFFECT
     for replica in range(replicas):
         (served,) = await engine.score([subject], replica)
         if shift := _undue_shift(sample, alone, served, model, drift or Drift()):
@@ -94,12 +89,12 @@ class _Trial:
             raise self._failed("attention", "text after a marker doesn't reach it, so attention runs causally")
 
     async def _check_adapters(self, alone: Logits, noise: float) -> None:
-        async with _amplifying(self._engine, [self._subject.adapter]):
+        async with self._amplifying([self._subject.adapter]):
             effect = _change(alone[0], (await self._score(self._subject))[0])
         if effect <= noise:
-            raise self._failed("adapter", _NO_EFFECT)
+            raise self._failed("adapter", "the adapter has no effect on the answers")
         if self._others:
-            async with _amplifying(self._engine, self._others):
+            async with self._amplifying(self._others):
                 leak = _change(alone[0], (await self._score(self._subject))[0])
             if not leak <= max(noise, MAX_LEAK * effect):
                 raise self._failed("overlays", "another model's adapter changes the answers")
@@ -107,13 +102,21 @@ class _Trial:
     async def _check_batch(self, alone: Logits) -> None:
         own, count = self._subject.adapter, self._model.slots
         before, after = (replace(self._samples.neighbour(), adapter=(own + side) % count) for side in (-1, 1))
-        async with _amplifying(self._engine, self._others):  # or a mix-up between similar overlays wouldn't show
+        async with self._amplifying(self._others):  # or a mix-up between similar overlays wouldn't show
             batched = (await self._engine.score_in_one_step([before, self._subject, after], self._replica))[1]
         if shift := _undue_shift(self._sample, alone, batched, self._model, self._drift):
             raise self._failed("batch", f"a neighbour in the batch moves a probability by {shift:.2f}")
 
     async def _score(self, prompt: Prompt) -> Logits:
         return (await self._engine.score_in_one_step([prompt], self._replica))[0]
+
+    @asynccontextmanager
+    async def _amplifying(self, adapters: list[int]) -> AsyncIterator[None]:
+        if adapters:
+            await self._engine.scale_adapters(adapters, ADAPTER_GAIN)
+        yield  # an error here ends the engine, so nothing needs undoing
+        if adapters:
+            await self._engine.scale_adapters(adapters, 1 / ADAPTER_GAIN)
 
     def _failed(self, check: str, finding: str) -> StartupError:
         names = [variant.name for variant in self._model.variants] + ["a spare slot"] * self._model.spare_slots
@@ -122,15 +125,6 @@ class _Trial:
             f"Self-check '{check}' failed at {len(self._subject.token_ids)} tokens{of_which}: {finding}. "
             "Answers would be wrong. Please report this message."
         )
-
-
-@asynccontextmanager
-async def _amplifying(engine: CheckedEngine, adapters: list[int]) -> AsyncIterator[None]:
-    if adapters:
-        await engine.scale_adapters(adapters, ADAPTER_GAIN)
-    yield  # after an error here these adapters are never served, so nothing needs undoing
-    if adapters:
-        await engine.scale_adapters(adapters, 1 / ADAPTER_GAIN)
 
 
 def _undue_shift(sample: Prompt, alone: Logits, batched: Logits, model: Model, drift: Drift) -> float | None:

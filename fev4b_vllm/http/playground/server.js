@@ -64,7 +64,8 @@ export class Server {
     if (listing.status === 401) return;
     const models = listing.document?.models;
     if (!models) return this.#show(listing.message, "down");
-    hideKeyForm();
+    if (models.length) hideKeyForm();
+    else byId("key-form").hidden = false; // the user may have another key
     if (!models.length) return this.#show("The server has no model for this key.", "waiting", models);
     this.#show(models.length > 1 ? `${models.length} models are ready` : `${models[0].name} is ready`, "ready", models);
   }
