@@ -94,9 +94,9 @@ def run_eval(arguments: argparse.Namespace) -> int:
 
 def run_batch(arguments: argparse.Namespace) -> int:
     settings, server = read_flags(BatchSettings, arguments), read_flags(TargetSettings, arguments)
-    _require_suffix("--output", settings.output, ".jsonl", ".csv")
+    _require_suffix("--output", settings.output, ".jsonl", ".csv", ".parquet")
     targets = _targets(arguments)
-    with _source(arguments, most_questions_files=1) as source:
+    with _source(arguments, most_questions_files=1, limit=settings.limit) as source:
         record = asyncio.run(batch(source, settings, targets, server.concurrency))
     again = " The same command tries those again." if record.errors else ""
     print(f"{settings.output} has {record.rows} rows, {record.errors} of them with an error.{again}", file=sys.stderr)
@@ -104,11 +104,11 @@ def run_batch(arguments: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _source(arguments: argparse.Namespace, most_questions_files: int) -> Iterator[Source]:
+def _source(arguments: argparse.Namespace, most_questions_files: int, limit: int | None = None) -> Iterator[Source]:
     settings = read_flags(InputSettings, arguments)
     if len(settings.questions) > most_questions_files:
         raise InputError(f"--questions is given {len(settings.questions)} times. Only eval takes two files.")
-    source = Source(arguments.file, settings)
+    source = Source(arguments.file, settings, limit)
     try:
         yield source
     finally:

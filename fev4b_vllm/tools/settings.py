@@ -158,8 +158,14 @@ class EvalSettings(Settings):
 class BatchSettings(Settings):
     """Batch"""
 
-    output: Path = Field(title="FILE", description="a new .jsonl or .csv file, or one to resume")
-    probabilities: bool = Field(False, description="give a .csv file a column for each option's probability")
+    output: Path = Field(title="FILE", description="a new .jsonl, .csv or .parquet file, or one to resume")
+    probabilities: bool = Field(False, description="give a table a column for each option's probability")
+    id_column: str | None = Field(
+        None, description="the column that identifies a row; with a newer export, only new or changed rows are asked"
+    )
+    limit: int | None = Field(
+        None, ge=1, description="answer only the first N rows; a run without it goes on from there"
+    )
 
 
 class CheckSettings(Settings):

@@ -58,16 +58,18 @@ def questions_digest(asked: QuestionsFile | None) -> str:
 class Source:
     """A file of whole requests or, with --questions, of rows that each give a state.
 
-    The constructor scans the whole file, so that a fault in it shows before any work starts.
+    The constructor scans the whole file, so that a fault in it shows before any work starts. With a `limit`, only
+    that many rows count, and the rest of the file isn't scanned.
     """
 
-    def __init__(self, path: Path, settings: InputSettings) -> None:
-        self.settings = settings
+    def __init__(self, path: Path, settings: InputSettings, limit: int | None = None) -> None:
+        self.settings, self._limit = settings, limit
         self.questions_files = list(map(QuestionsFile.read, settings.questions))
         state_columns = settings.state_columns if self.questions_files else []
-        self.file = InputFile(path, settings, state_columns)
+        self.file = InputFile(path, settings, state_columns, limit)
         self.notes = list(self.file.notes)  # for the user, at the end
         self.count = 0
+        self.is_cut = False  # the file has rows beyond the limit
         self.columns: dict[str, None] = {}
         self.has_structured_states = False  # objects or arrays
         self.has_class_numbers = False
@@ -78,8 +80,8 @@ class Source:
         if not (self.questions_files or self._holds_requests):
             raise InputError("Rows that give only a state need --questions FILE.json.")
         if settings.state_column or not self._nests_requests:
-            self._require_columns(state_columns, "--state-column")
-        self._require_columns(list(settings.label_columns.values()), "--label-column")
+            self.require_columns(state_columns, "--state-column")
+        self.require_columns(list(settings.label_columns.values()), "--label-column")
 
     @property
     def questions_file(self) -> QuestionsFile | None:
@@ -96,7 +98,13 @@ class Source:
         return has_columns and (self.has_answer_columns or not self.file.is_table)
 
     def rows(self) -> Iterator[Row]:
-        return map(self._with_earlier_misfit, self.file.rows()) if self._error_column else self.file.rows()
+        rows = islice(self.file.rows(), self._limit)
+        return map(self._with_earlier_misfit, rows) if self._error_column else rows
+
+    def models(self) -> Iterator[str | None]:
+        """Every row's model, also beyond the limit, so that a run without the limit asks the same models."""
+        if not self.columns.keys().isdisjoint({"questions", "request"}):
+            yield from map(model_of, self.file.rows())
 
     def request(self, row: Row, asked: QuestionsFile | None = None) -> DecisionRequest:
         """Uses the questions of `asked`, or else of the first --questions file, or else of the row itself."""
@@ -162,7 +170,11 @@ class Source:
         if not self.file.is_table:
             return row.fields
         was_answered = not self._earlier_error(row)
-        return {name: value for name, value in row.fields.items() if value != "" or (name == "state" and was_answered)}
+        return {
+            name: value
+            for name, value in row.fields.items()
+            if value not in ("", None) or (name == "state" and was_answered)
+        }
 
     def _state(self, row: Row) -> Any:
         columns = self.settings.state_columns
@@ -179,7 +191,10 @@ class Source:
 
     def _survey(self) -> None:
         first_fault = None
-        for row in self.rows():
+        for row in self.file.rows():
+            if self.count == self._limit:
+                self.is_cut = True
+                break
             self.count += 1
             self.columns |= dict.fromkeys(row.fields)
             self._nests_requests |= request_fields(row.fields) is not row.fields
@@ -194,7 +209,7 @@ class Source:
         if first_fault and list(self.columns) == [UNREADABLE]:
             raise first_fault
 
-    def _require_columns(self, wanted: Sequence[str], flag: str) -> None:
+    def require_columns(self, wanted: Sequence[str], flag: str) -> None:
         for name in wanted:
             if not any(find_key([column], name) for column in self.columns):
                 found = ", ".join(map(repr, islice(self.columns, _LISTED)))

@@ -156,7 +156,7 @@ def test_bad_flags(other, tmp_path, capsys, flags, message):
 def test_the_outputs_name_and_folder(other, tmp_path, capsys):
     arguments = ("batch", EXAMPLES / "requests.jsonl", "--url", other.url, "--output")
     assert tool(*arguments, tmp_path / "out.xlsx") == 2
-    assert "must end in .jsonl or .csv" in capsys.readouterr().err
+    assert "must end in .jsonl or .csv or .parquet" in capsys.readouterr().err
     assert tool(*arguments, tmp_path / "new/folder/out.csv") == 0
     assert len(read_csv(tmp_path / "new/folder/out.csv")) == 4
 

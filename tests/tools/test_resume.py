@@ -13,7 +13,8 @@ import pytest
 from fev4b_vllm.api.identity import Identity
 from fev4b_vllm.errors import InputError, RequestFailed, TargetLost
 from fev4b_vllm.tools.batch import journal as journal_module
-from fev4b_vllm.tools.batch.journal import Journal, Record, open_journal, read_record
+from fev4b_vllm.tools.batch.journal import Journal
+from fev4b_vllm.tools.batch.record import Record, locked, read_record
 from fev4b_vllm.tools.batch.run import batch
 from fev4b_vllm.tools.settings import BatchSettings, InputSettings
 from fev4b_vllm.tools.source import Source
@@ -202,9 +203,9 @@ def test_it_never_overwrites(fake, tmp_path, change):
 
 def test_one_run_at_a_time(tmp_path):
     with (
-        open_journal(tmp_path / "a.csv"),
+        locked(tmp_path / "a.csv"),
         pytest.raises(InputError, match="Another run"),
-        open_journal(tmp_path / "a.csv"),
+        locked(tmp_path / "a.csv"),
     ):
         pass
 

@@ -1,10 +1,11 @@
-"""What `batch` writes for a row, as JSONL or as CSV."""
+"""What `batch` writes for a row, as JSONL or in a table."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from fev4b_vllm.api.schema import Question
 from fev4b_vllm.tools import spreadsheet
@@ -30,6 +31,12 @@ class Answered:
     distributions: Mapping[str, Distribution]
 
 
+class Result(NamedTuple):
+    fields: Fields
+    answer: Any  # as the layout's `answer` gives it, or None
+    error: str | None
+
+
 def newest(name: str, columns: Iterable[str]) -> str | None:
     """The column that the latest `batch` run wrote for this name. Each run adds one more `fev_` prefix."""
     prefixed = (each for each in columns if each.endswith(name) and not each.removesuffix(name).replace(_PREFIX, ""))
@@ -52,8 +59,15 @@ class JsonlLayout:
     def __init__(self, columns: Iterable[str]) -> None:
         self._response, self._error = (free_name(name, columns) for name in ("response", "error"))
 
-    def encode(self, fields: Fields, answered: Answered | None, error: str | None) -> str:
-        return self.line(fields, answered and answered.response, error)
+    def answer(self, answered: Answered) -> Response:
+        return answered.response
+
+    def answer_in(self, saved: Fields, questions: Mapping[str, Question]) -> Any:
+        """The answer in an output's row, as the tools read that row."""
+        return saved[newest("response", saved) or ""]
+
+    def write(self, stream: IO[bytes], results: Iterable[Result]) -> None:
+        stream.writelines(self.line(*result).encode() for result in results)
 
     def line(self, fields: Fields, answer: Any, error: str | None) -> str:
         return dumps({**fields, self._response: answer, self._error: error}) + "\n"
@@ -75,7 +89,10 @@ class JsonlLayout:
         return dict(fields), response
 
 
-class CsvLayout:
+TableAnswer = Mapping[str, Mapping[str, Any]]  # by question and part, such as "topic" and "probability"
+
+
+class TableLayout:
     """The input's columns, then `ID.answer`, `ID.probability` and so on for each question, then `error`."""
 
     def __init__(
@@ -84,26 +101,57 @@ class CsvLayout:
         """`lists_json` adds a column that lists the cells with objects or arrays, since text can look the same."""
         self._columns = list(columns)
         self._lists_json = lists_json and JSON_COLUMNS not in self._columns
-        self._answer_columns = dict.fromkeys(
-            (name, part)
-            for questions in asked
-            for name, question in questions.items()
-            for part in _parts_of(question, probabilities)
-        )
+        self._probabilities = probabilities
+        self._answer_columns: dict[tuple[str, str], set[str]] = {}  # with the types of the questions that fill each
+        for questions in asked:
+            for name, question in questions.items():
+                for part in _parts_of(question, probabilities):
+                    self._answer_columns.setdefault((name, part), set()).add(question.type)
         names = [*self._columns, *[JSON_COLUMNS] * self._lists_json]
-        for question, part in self._answer_columns:
+        for name, part in self._answer_columns:
             # A question's columns share one prefix, which distinguishes them from an earlier run's columns.
-            prefix = free_name(f"{question}.answer", self._columns).removesuffix(f"{question}.answer")
-            name = f"{prefix}{question}.{part}"
-            names.append(free_name(name, names) if name in names else name)
-        self.header = spreadsheet.header([*names, free_name("error", names)])
+            prefix = free_name(f"{name}.answer", self._columns).removesuffix(f"{name}.answer")
+            column = f"{prefix}{name}.{part}"
+            names.append(free_name(column, names) if column in names else column)
+        self._names = [*names, free_name("error", names)]
 
-    def encode(self, fields: Fields, answered: Answered | None, error: str | None) -> str:
-        answers = {name: _values(answered, name) for name in answered.distributions} if answered else {}
-        return self.line(fields, [answers.get(name, {}).get(part) for name, part in self._answer_columns], error)
+    def answer(self, answered: Answered) -> TableAnswer:
+        return {
+            name: {
+                part: value for part, value in _values(answered, name).items() if (name, part) in self._answer_columns
+            }
+            for name in answered.distributions
+        }
 
-    def line(self, fields: Fields, answer: Sequence[Any], error: str | None) -> str:
-        return spreadsheet.line([*self._cells(fields), *answer, error])
+    def answer_in(self, saved: Fields, questions: Mapping[str, Question]) -> TableAnswer:
+        """The answer in an output's row, as the tools read that row."""
+        columns = tuple(saved)
+        return {
+            name: {part: saved[_saved_column(name, part, columns)] for part in _parts_of(question, self._probabilities)}
+            for name, question in questions.items()
+        }
+
+    def _cells(self, fields: Fields) -> list[Any]:
+        cells = list(map(fields.get, self._columns))
+        if self._lists_json:
+            cells.append(json_columns(fields))
+        return cells
+
+    def _answer_cells(self, answer: TableAnswer | None) -> list[Any]:
+        return [answer[name].get(part) if answer and name in answer else None for name, part in self._answer_columns]
+
+
+class CsvLayout(TableLayout):
+    @property
+    def header(self) -> str:
+        return spreadsheet.header(self._names)
+
+    def write(self, stream: IO[bytes], results: Iterable[Result]) -> None:
+        stream.write(self.header.encode())
+        stream.writelines(self.line(*result).encode() for result in results)
+
+    def line(self, fields: Fields, answer: TableAnswer | None, error: str | None) -> str:
+        return spreadsheet.line([*self._cells(fields), *self._answer_cells(answer), error])
 
     def holds(self, line: str, fields: Fields) -> bool:
         return line.startswith(spreadsheet.line(self._cells(fields)).removesuffix("\r\n") + ",")
@@ -117,17 +165,18 @@ class CsvLayout:
 
     def decode(self, header: str, line: str) -> tuple[Fields, Any]:
         fields = dict(zip(_names_in(header), spreadsheet.cells(line), strict=True))
-        added = fields.keys() - self._columns
-        return fields, [fields.get(newest(f"{name}.{part}", added) or "") for name, part in self._answer_columns]
-
-    def _cells(self, fields: Fields) -> list[Any]:
-        cells = list(map(fields.get, self._columns))
-        if self._lists_json:
-            cells.append(json_columns(fields))
-        return cells
+        added, answer = fields.keys() - self._columns, defaultdict[str, dict[str, Any]](dict)
+        for name, part in self._answer_columns:
+            answer[name][part] = fields.get(newest(f"{name}.{part}", added) or "")
+        return fields, answer
 
 
-Layout = JsonlLayout | CsvLayout
+LineLayout = JsonlLayout | CsvLayout
+
+
+@lru_cache(maxsize=4096)
+def _saved_column(question: str, part: str, columns: tuple[str, ...]) -> str:
+    return newest(f"{question}.{part}", columns) or ""
 
 
 @lru_cache(maxsize=1)

@@ -1,65 +1,73 @@
-"""`batch`: one output row for each input row, in order."""
+"""`batch`: one output row for each input row, in order.
 
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice, repeat
+A CSV or JSONL output can simply be appended to. That can't work for Parquet, for an input that changes, or for an input
+of which only the first rows are known. Those outputs are rebuilt from a store of answers.
+"""
 
-from fev4b_vllm.errors import InputError, RequestFailed, TargetLost
-from fev4b_vllm.tools.batch.journal import Journal, Record, open_journal
-from fev4b_vllm.tools.batch.output import Answered, CsvLayout, JsonlLayout, Layout
+from contextlib import closing
+
+from fev4b_vllm.errors import InputError
+from fev4b_vllm.tools.batch.append import append
+from fev4b_vllm.tools.batch.ids import check_ids
+from fev4b_vllm.tools.batch.journal import open_journal
+from fev4b_vllm.tools.batch.output import CsvLayout, JsonlLayout, LineLayout
+from fev4b_vllm.tools.batch.rebuild import Layout, rebuild
+from fev4b_vllm.tools.batch.record import Record, StoreRecord, locked, with_defaults
 from fev4b_vllm.tools.batch.same_model import require_same_model
-from fev4b_vllm.tools.batch.saved import SavedAnswers
-from fev4b_vllm.tools.by_row import ByRow
-from fev4b_vllm.tools.distributions import distributions
-from fev4b_vllm.tools.reading.own_output import is_own
-from fev4b_vllm.tools.reading.rows import Row
-from fev4b_vllm.tools.runner import run_in_order
+from fev4b_vllm.tools.batch.stored_output import StoredOutput, has_store
+from fev4b_vllm.tools.reading.formats import require_extra
 from fev4b_vllm.tools.settings import BatchSettings
-from fev4b_vllm.tools.source import Source, model_of, questions_digest
-from fev4b_vllm.tools.target import OpenTargets, Target
-
-_DEFAULTS = {"sheet": "", "--probabilities flag": "off"}  # assumed for older records, which lack these keys
-_GUARDS = "formula guards"  # without this key, the model may have been sent cells with our `'` still in front
+from fev4b_vllm.tools.source import Source, questions_digest
+from fev4b_vllm.tools.target import OpenTargets
 
 
-@dataclass(frozen=True)
-class _Line:
-    text: str
-    failed: bool = False
-    model: str | None = None  # as the response names it
-
-
-async def batch(source: Source, settings: BatchSettings, open_targets: OpenTargets, concurrency: int) -> Record:
+async def batch(
+    source: Source, settings: BatchSettings, open_targets: OpenTargets, concurrency: int
+) -> Record | StoreRecord:
     if source.file.path.resolve() in settings.output.resolve().parents:
         raise InputError(f"--output must lie outside {source.file.path}, which is the input.")
-    layout: Layout = JsonlLayout(source.columns)
-    if settings.output.suffix.lower() == ".csv":
-        layout = CsvLayout(source.columns, source.all_questions(), settings.probabilities, source.has_structured_states)
+    if settings.id_column is not None:
+        source.require_columns([settings.id_column], "--id-column")
+    layout = _layout(source, settings)
+    job = _job(source, settings.probabilities and not isinstance(layout, JsonlLayout))
+
+    with locked(settings.output):
+        must_rebuild = has_store(settings.output) or settings.id_column is not None or settings.limit is not None
+        if isinstance(layout, LineLayout) and not must_rebuild:
+            journal = open_journal(settings.output)
+            journal.record.job = with_defaults(journal.record.job)
+            journal.require({"input": source.file.digest(), **job})
+            async with open_targets(source.models()) as [target]:
+                source.notes += require_same_model(journal, target.identity)
+                await append(journal, source, layout, target, concurrency)
+            return journal.record
+
+        with closing(StoredOutput(settings.output)) as stored:
+            stored.require(job)
+            _check_input(stored, source, settings.id_column)
+            async with open_targets(source.models()) as [target]:
+                source.notes += require_same_model(stored, target.identity)
+                await rebuild(stored, source, layout, target, concurrency)
+            return stored.record
+
+
+def _layout(source: Source, settings: BatchSettings) -> Layout:
+    suffix = settings.output.suffix.lower()
+    if suffix == ".parquet":
+        require_extra("pyarrow", f"{settings.output} is Parquet")
+        from fev4b_vllm.tools.batch.parquet import ParquetLayout
+
+        return ParquetLayout(source, settings.probabilities)
     if source.has_class_numbers:
         source.notes.append("The output has the input's class numbers without their names. Run eval on the input.")
-
-    with open_journal(settings.output) as journal:
-        if journal.record.job:
-            journal.record.job = _DEFAULTS | journal.record.job
-        journal.require(_job(source, settings.probabilities and isinstance(layout, CsvLayout)))
-        async with open_targets(map(model_of, source.rows())) as [target]:
-            source.notes += require_same_model(journal, target.identity)
-            journal.begin(layout.header)
-            run = _Run(source, layout, target, concurrency)
-            try:
-                await run.repair(journal)
-                journal.require({_GUARDS: "removed"})
-                await run.extend(journal)
-            except (TargetLost, InputError) as error:
-                raise type(error)(f"{error} {_how_to_resume(error, journal)}") from None
-        return journal.record
+    if suffix == ".csv":
+        return CsvLayout(source.columns, source.all_questions(), settings.probabilities, source.has_structured_states)
+    return JsonlLayout(source.columns)
 
 
 def _job(source: Source, probabilities: bool) -> dict[str, str]:
     """What must not change on a resume. Reading flags are left out, since each saved row is compared with the input."""
     return {
-        "input": source.file.digest(),
         "questions": questions_digest(source.questions_file),
         "state column": "\n".join(source.settings.state_columns),
         "sheet": source.settings.sheet or "",
@@ -67,72 +75,17 @@ def _job(source: Source, probabilities: bool) -> dict[str, str]:
     }
 
 
-def _how_to_resume(error: Exception, journal: Journal) -> str:
-    saved = f"{journal.record.rows} rows are saved"
-    if isinstance(error, TargetLost):
-        return f"{saved}; with the same model, the same command resumes."
-    return f"{saved}, all from the input and the model as they were at the start."
-
-
-@dataclass(frozen=True)
-class _Run:
-    source: Source
-    layout: Layout
-    target: Target
-    concurrency: int
-
-    async def repair(self, journal: Journal) -> None:
-        """Retries each saved row that has an error, and rewrites the rows that the input now gives differently."""
-        is_our_table = self.source.file.is_table and is_own(self.source.columns)
-        saw_guards = is_our_table and _GUARDS not in journal.record.job
-        saved = SavedAnswers(journal.output, self.source, self.layout, saw_guards)
-        review = saved.review(journal.record.rows)
-        self.source.notes += review.notes
-        if review.is_sound:
-            return
-        draft = journal.draft(self.layout.header, saved.is_continued_by)
-        needs_another_pass = draft.record.errors > 0 or (saw_guards and draft.record.rows > 0)
-        await self._write(draft, islice(saved.by_row(), review.rows), review.rows, is_repair=True)
-        journal.replace_with(draft)
-        if needs_another_pass:
-            await self.repair(journal)
-
-    async def extend(self, journal: Journal) -> None:
-        await self._write(journal, zip(self.source.rows(), repeat(None)), self.source.count, is_repair=False)
-
-    async def _write(
-        self, journal: Journal, rows: Iterable[tuple[Row, str | None]], total: int, is_repair: bool
-    ) -> None:
-        async def ask(item: tuple[Row, str | None]) -> _Line:
-            row, saved = item
-            return await self._ask(row, is_repair) if saved is None else _Line(saved)
-
-        async def take(line: _Line) -> None:
-            if line.model is not None and not isinstance(self.target, ByRow):  # its identity covers all its models
-                journal.require({"answering model": line.model})
-            journal.add(line.text, line.failed)
-            if journal.is_due:
-                await self.target.confirm()
-                journal.save()
-
-        done = journal.record.rows
-        try:
-            await run_in_order(
-                islice(rows, done, None), ask, take, concurrency=self.concurrency, total=total, done=done
-            )
-        except (TargetLost, InputError):
-            with suppress(TargetLost):  # if `confirm` fails, unsaved rows may be another model's, and are dropped
-                await self.target.confirm()
-                journal.finish()
-            raise
-        await self.target.confirm()
-        journal.finish()
-
-    async def _ask(self, row: Row, failed_before: bool) -> _Line:
-        try:
-            request = self.source.request(row)
-            response = await self.target.decide(request, failed_before)
-            answered = Answered(response, distributions(request, response))
-        except RequestFailed as error:
-            return _Line(self.layout.encode(row.fields, None, f"{self.source.file.place(row)}: {error}"), failed=True)
-        return _Line(self.layout.encode(row.fields, answered, None), model=str(response.get("model")))
+def _check_input(stored: StoredOutput, source: Source, id_column: str | None) -> None:
+    """Raises if rebuilding the output from this input would lose rows that the user means to keep."""
+    rows, job = stored.record.rows, stored.record.job
+    if source.is_cut and rows > source.count:
+        raise InputError(
+            f"{stored.output} has {rows} rows already. Raise --limit, drop it, or choose another --output."
+        )
+    if id_column is not None:
+        has_rows_to_keep = rows and "input" in job  # a first try under --limit records no input
+        check_ids(source, id_column, stored.output if has_rows_to_keep else None)
+        if not source.is_cut:
+            job["input"] = source.file.digest()
+    elif "input" in job or not source.is_cut:  # a first try doesn't wait for the hash of a huge file
+        stored.require({"input": source.file.digest()})

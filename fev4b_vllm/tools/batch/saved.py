@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 
 from fev4b_vllm.errors import RequestFailed
-from fev4b_vllm.tools.batch.output import Fields, Layout
+from fev4b_vllm.tools.batch.output import Fields, LineLayout
 from fev4b_vllm.tools.reading.json_rows import as_text
 from fev4b_vllm.tools.reading.own_output import guarded, parsed, without_guards
 from fev4b_vllm.tools.reading.rows import Row
@@ -32,7 +32,7 @@ class Review:
 
 
 class SavedAnswers:
-    def __init__(self, output: Path, source: Source, layout: Layout, saw_guards: bool) -> None:
+    def __init__(self, output: Path, source: Source, layout: LineLayout, saw_guards: bool) -> None:
         """`saw_guards`: an earlier release read one of our own tables, and sent the model each cell's leading `'`."""
         self._output, self._source, self._layout, self._saw_guards = output, source, layout, saw_guards
         self._is_in_step = True

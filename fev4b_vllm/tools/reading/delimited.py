@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from fev4b_vllm.errors import InputError
@@ -15,6 +15,7 @@ from fev4b_vllm.tools.reading.rows import Row
 from fev4b_vllm.tools.settings import InputSettings
 
 _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
+_SURVEY_MARGIN = 10_000  # records that are surveyed beyond a limit, since a few rows say little about the dialect
 
 
 @dataclass
@@ -46,8 +47,9 @@ class DelimitedReader:
     unit = "line"
     is_table = True
 
-    def __init__(self, path: Path, settings: InputSettings, wanted: Sequence[str]) -> None:
+    def __init__(self, path: Path, settings: InputSettings, wanted: Sequence[str], limit: int | None) -> None:
         self._path, self._settings = path, settings
+        self._surveyed = None if limit is None else limit + _SURVEY_MARGIN
         self.notes: list[str] = []
         self._dialect = find_dialect(read_lines(path, settings.encoding), wanted)
         if settings.quotes is not None:
@@ -58,9 +60,7 @@ class DelimitedReader:
 
         survey = self._survey(self._dialect)
         if survey.broken_quoting:
-            raise InputError(
-                f'{path} {survey.broken_quoting}. Write a quote in a cell as "". If no cell is quoted, add --no-quotes.'
-            )
+            raise self._broken(survey.broken_quoting)
         if not survey.header:
             raise InputError(f"{path} has no rows.")
         self._width, self._written_header = survey.width, survey.header
@@ -78,8 +78,16 @@ class DelimitedReader:
     def rows(self) -> Iterator[Row]:
         records = self._records(self._dialect)
         next(records, None)
-        for line, cells in Body(self._written_header, self._path, self.unit).records(records):
-            yield Row(line, self._header.fields(cells), self._misfit(cells))
+        try:
+            for line, cells in Body(self._written_header, self._path, self.unit).records(records):
+                yield Row(line, self._header.fields(cells), self._misfit(cells))
+        except BrokenQuoting as error:  # beyond the survey
+            raise self._broken(error) from None
+
+    def _broken(self, cause: object) -> InputError:
+        return InputError(
+            f'{self._path} {cause}. Write a quote in a cell as "". If no cell is quoted, add --no-quotes.'
+        )
 
     def _misfit(self, cells: list[str]) -> str | None:
         if len(cells) < self._width and not self._settings.pad_rows:
@@ -97,7 +105,7 @@ class DelimitedReader:
         """Spreadsheets quote the cells of a TSV file as in CSV. Databases and scripts only join them with tabs."""
         unquoted = replace(self._dialect, quotes=False)
         has_strays = shows_quoting = False
-        for line, cells in self._records(unquoted):
+        for line, cells in islice(self._records(unquoted), self._surveyed):
             for cell in filter(lambda cell: '"' in cell, cells):
                 has_strays |= not _QUOTED_CELL.fullmatch(cell)
                 shows_quoting |= '""' in cell or line == unquoted.first_line
@@ -111,7 +119,7 @@ class DelimitedReader:
         return as_text.misfits < as_quoted.misfits
 
     def _survey(self, dialect: Dialect) -> _Survey:
-        survey, records = _Survey(), self._records(dialect)
+        survey, records = _Survey(), islice(self._records(dialect), self._surveyed)
         try:
             _, survey.header = next(records, (0, []))
             body = Body(survey.header, self._path, self.unit)

@@ -26,7 +26,7 @@ _OBJECT = re.compile(r'\{\s*"')
 _MARKUP = re.compile(r"<(\?xml|!doctype|html)", re.IGNORECASE)
 
 
-def reader_for(path: Path, settings: InputSettings, wanted: Sequence[str]) -> Reader:
+def reader_for(path: Path, settings: InputSettings, wanted: Sequence[str], limit: int | None) -> Reader:
     """`wanted` names the columns that a table's header must have."""
     with open_bytes(path) as stream:
         head = stream.read(_HEAD_BYTES)
@@ -36,7 +36,7 @@ def reader_for(path: Path, settings: InputSettings, wanted: Sequence[str]) -> Re
     binary = filetype.guess(head) if has_control_bytes or head.startswith(b"%PDF-") else None
 
     if binary and (binary.extension == "xlsx" or (binary.extension, suffix) == ("zip", ".xlsx")):
-        _require("python_calamine", f"{path} is an Excel workbook")
+        require_extra("python_calamine", f"{path} is an Excel workbook")
         from fev4b_vllm.tools.reading.workbook import WorkbookReader
 
         return WorkbookReader(path, settings.sheet, wanted)
@@ -47,7 +47,7 @@ def reader_for(path: Path, settings: InputSettings, wanted: Sequence[str]) -> Re
         raise _unreadable(path, f"a .{binary.extension} file ({binary.mime})")
     if has_control_bytes and suffix not in ("", *_JSON_SUFFIXES, *_TABLE_SUFFIXES):
         raise _unreadable(path, f"a binary {suffix} file")
-    return _text_reader(path, suffix, settings, wanted)
+    return _text_reader(path, suffix, settings, wanted, limit)
 
 
 def reader_for_part(path: Path, settings: InputSettings, partition: Mapping[str, str | None]) -> Reader:
@@ -60,7 +60,7 @@ def reader_for_part(path: Path, settings: InputSettings, partition: Mapping[str,
 
 
 def _parquet_reader(path: Path, partition: Mapping[str, str | None]) -> Reader:
-    _require("pyarrow", f"{path} is Parquet")
+    require_extra("pyarrow", f"{path} is Parquet")
     from fev4b_vllm.tools.reading.parquet import ParquetReader
 
     return ParquetReader(path, partition)
@@ -71,7 +71,7 @@ def _refuse_sheet(path: Path, settings: InputSettings) -> None:
         raise InputError(f"--sheet is for an .xlsx workbook, and {path} is none.")
 
 
-def _text_reader(path: Path, suffix: str, settings: InputSettings, wanted: Sequence[str]) -> Reader:
+def _text_reader(path: Path, suffix: str, settings: InputSettings, wanted: Sequence[str], limit: int | None) -> Reader:
     with closing(read_lines(path, settings.encoding)) as lines:
         content = (line.strip() for line in lines if line.strip() and not is_comment(line))
         first, second = next(content, ""), next(content, "")
@@ -87,10 +87,10 @@ def _text_reader(path: Path, suffix: str, settings: InputSettings, wanted: Seque
         return JsonlReader(path, settings.encoding)  # whose first line is broken
     if suffix not in _TABLE_SUFFIXES and (mime := mimetypes.MimeTypes().guess_type(f"file{suffix}")[0]):
         raise _unreadable(path, f"text, named as a {suffix} file ({mime})")
-    return DelimitedReader(path, settings, wanted)
+    return DelimitedReader(path, settings, wanted, limit)
 
 
-def _require(module: str, finding: str) -> None:
+def require_extra(module: str, finding: str) -> None:
     if not importlib.util.find_spec(module):
         raise InputError(f'{finding}, which needs an extra. In the checkout, run `pip install ".[tables]"`.')
 

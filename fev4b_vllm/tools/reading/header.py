@@ -43,15 +43,15 @@ def distinct_names(written: Sequence[str]) -> list[str]:
 class Header:
     """Gives each cell of a row its column's name. `wanted` are the columns of the state."""
 
-    def __init__(self, cells: Cells, wanted: Sequence[str] = ()) -> None:
-        self._is_own = own_output.is_own(cells)
+    def __init__(self, cells: Cells, wanted: Sequence[str] = (), may_be_guarded: bool = True) -> None:
+        self._is_own, self._may_be_guarded = own_output.is_own(cells), may_be_guarded
         self._names = _names(cells)
         self._wanted = [key for name in wanted if (key := find_key(self._names, name))]
 
     def fields(self, cells: Iterable[Any]) -> dict[str, Any]:
         fields = dict(zip(self._names, chain(cells, repeat("")), strict=False))
         if self._is_own:
-            return own_output.restored(fields)
+            return own_output.restored(own_output.unguarded_cells(fields) if self._may_be_guarded else fields)
         for name in self._wanted:  # a state is the same whichever system saved the file
             fields[name] = fields[name].replace("\r\n", "\n").replace("\r", "\n")
         return fields

@@ -16,16 +16,19 @@ from fev4b_vllm.tools.settings import InputSettings
 
 
 class InputFile:
-    def __init__(self, path: Path, settings: InputSettings, wanted: Sequence[str]) -> None:
+    def __init__(self, path: Path, settings: InputSettings, wanted: Sequence[str], limit: int | None = None) -> None:
+        """With a `limit`, only about that many rows are read to find out how the file is written."""
         self.path, self._is_folder = path, path.is_dir()
-        self._files = [_Watched(file) for file in (parts_of(path) if self._is_folder else [path])]
+        self._files = [
+            _Watched(file, hash_now=limit is None) for file in (parts_of(path) if self._is_folder else [path])
+        ]
         with self._unchanged():
             if self._is_folder:
-                self._readers = [reader_for_part(f.path, settings, partition_of(f.path, path)) for f in self._files]
+                self.readers = [reader_for_part(f.path, settings, partition_of(f.path, path)) for f in self._files]
             else:
-                self._readers = [reader_for(path, settings, wanted)]
-        self.is_table = self._readers[0].is_table
-        self.notes = [f"{path}: {note}" for note in self._readers[0].notes]
+                self.readers = [reader_for(path, settings, wanted, limit)]
+        self.is_table = self.readers[0].is_table
+        self.notes = [f"{path}: {note}" for note in self.readers[0].notes]
         if len(self._files) > 1:
             self.notes.append(f"{path}: Its {len(self._files)} files were read as one, in the order of their names.")
 
@@ -33,7 +36,7 @@ class InputFile:
         """A folder's rows are numbered consecutively across its files."""
         count = 0
         with self._unchanged():
-            for file, reader in zip(self._files, self._readers, strict=True):
+            for file, reader in zip(self._files, self.readers, strict=True):
                 for row in reader.rows():
                     file.require_unchanged()  # after the read, so that no row holds a byte of a later export
                     count += 1
@@ -41,12 +44,12 @@ class InputFile:
 
     def digest(self) -> str:
         if not self._is_folder:
-            return self._files[0].digest
-        listing = (os.fsencode(f"{file.digest} {file.path.relative_to(self.path)}\n") for file in self._files)
+            return self._files[0].digest()
+        listing = (os.fsencode(f"{file.digest()} {file.path.relative_to(self.path)}\n") for file in self._files)
         return hashlib.sha256(b"".join(listing)).hexdigest()
 
     def place(self, row: Row) -> str:
-        return f"{self._readers[0].unit} {row.line}"
+        return f"{self.readers[0].unit} {row.line}"
 
     def fault(self, row: Row, cause: object) -> InputError:
         return InputError(f"{self.path} {self.place(row)}: {cause}")
@@ -68,12 +71,19 @@ class InputFile:
 
 
 class _Watched:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, hash_now: bool) -> None:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} must be a regular file, because it is read more than once.")
         self.path = path
         self._version = file_version(path)
-        self.digest = self._read_digest()
+        self._digest = self._read_digest() if hash_now else None
+
+    def digest(self) -> str:
+        if self._digest is None:
+            digest = self._read_digest()
+            self.require_unchanged()
+            self._digest = digest
+        return self._digest
 
     def require_unchanged(self) -> None:
         with suppress(FileNotFoundError):
@@ -82,7 +92,7 @@ class _Watched:
                 return
             # Both chmod and a copy that restores the old date move only this time. The content tells them apart.
             if version == self._version._replace(status_changed=version.status_changed) and (
-                self._read_digest() == self.digest
+                self._digest and self._read_digest() == self._digest
             ):
                 self._version = version
                 return

@@ -9,6 +9,7 @@ from fev4b_vllm.api.media import MEDIA_FIELDS
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.tools.reading import json_rows
 
+PARQUET_MARK = b"fev4b-vllm"  # a key in the metadata of our Parquet files, whose text has no guards
 JSON_COLUMNS = "fev_json_columns"  # names the cells of its row that hold an object or an array, and not just text
 
 _STRUCTURED = ("request", "questions", "labels", "expected", *MEDIA_FIELDS)  # parsed even if not listed there
@@ -42,8 +43,13 @@ def json_columns(fields: Mapping[str, Any]) -> list[str]:
     return [name for name, value in fields.items() if isinstance(value, dict | list)]
 
 
-def restored(cells: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: unguarded(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
+def unguarded_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: unguarded(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
+
+
+def restored(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """Parses the cells that hold an object or an array."""
+    fields = dict(cells)
     listed = parsed(fields.get(JSON_COLUMNS))
     for name in listed if isinstance(listed, list) else ():
         if isinstance(name, str) and name in fields:

@@ -1,8 +1,8 @@
-"""Reads Parquet rows as JSON values."""
+"""Reads Parquet rows as JSON values, or as Arrow batches to copy them."""
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -12,8 +12,9 @@ import pyarrow.parquet
 
 from fev4b_vllm.errors import InputError
 from fev4b_vllm.tools.reading.arrow_values import values
-from fev4b_vllm.tools.reading.header import Header
+from fev4b_vllm.tools.reading.header import Header, distinct_names
 from fev4b_vllm.tools.reading.opening import open_bytes
+from fev4b_vllm.tools.reading.own_output import PARQUET_MARK
 from fev4b_vllm.tools.reading.rows import ClassNumber, Row
 
 _BATCH_ROWS = 256
@@ -30,18 +31,61 @@ class ParquetReader:
         self._path, self._partition = path, partition
 
     def rows(self) -> Iterator[Row]:
+        return (Row(number, fields) for number, fields in enumerate(self._fields(), 1))
+
+    def schema(self, int96_unit: str) -> Any:
+        """The types of the columns that `rows` gives."""
+        with self._opened() as stream:
+            file = _open(stream, int96_unit)
+            schema, (indexes, partition) = file.schema_arrow, self._extra_columns(file)
+        fields = [field.with_name(name) for field, name in zip(schema, distinct_names(schema.names), strict=True)]
+        extra = [*((name, "int64") for name in indexes), *((name, "string") for name in partition)]
+        return pyarrow.schema([*fields, *extra], schema.metadata)
+
+    def batches(self, int96_unit: str) -> Iterator[dict[str, Any]]:
+        """The rows as they are stored: an Arrow array under each name in `schema`."""
+        with self._opened() as stream:
+            file = _open(stream, int96_unit)
+            names, (indexes, partition) = distinct_names(file.schema_arrow.names), self._extra_columns(file)
+            for batch in _batches(file):
+                yield {
+                    **dict(zip(names, batch.columns, strict=True)),
+                    **{name: pyarrow.array(islice(numbers, len(batch)), "int64") for name, numbers in indexes.items()},
+                    **{name: pyarrow.array([value] * len(batch), "string") for name, value in partition.items()},
+                }
+
+    def fits_nanoseconds(self) -> bool:
+        """Whether every INT96 timestamp lies between 1677 and 2262, which is all that Arrow's nanoseconds span."""
+        with self._opened() as stream:
+            coarse, fine = _open(stream, "us"), _open(stream, "ns").schema_arrow
+            names = [field.name for field, other in zip(fine, coarse.schema_arrow, strict=True) if field != other]
+            try:
+                for batch in _batches(coarse, names) if names else ():
+                    batch.cast(pyarrow.schema(map(fine.field, names)))
+            except pyarrow.ArrowInvalid:
+                return False
+        return True
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
         try:
-            yield from (Row(number, fields) for number, fields in enumerate(self._fields(), 1))
+            with open_bytes(self._path) as stream:
+                yield stream
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise InputError(f"{self._path} can't be read as Parquet: {error}") from None
 
+    def _extra_columns(self, file: Any) -> tuple[dict[str, Iterator[int]], dict[str, str | None]]:
+        schema = file.schema_arrow
+        partition = {name: value for name, value in self._partition.items() if name not in schema.names}
+        return _range_index(schema, file.metadata.num_rows), partition
+
     def _fields(self) -> Iterator[dict[str, Any]]:
-        with open_bytes(self._path) as stream:
+        with self._opened() as stream:
             file = _open(stream, int96_unit="ms")
             schema, leaf_types = file.schema_arrow, [leaf.converted_type for leaf in file.schema]
-            partition = {name: value for name, value in self._partition.items() if name not in schema.names}
-            indexes = _range_index(schema, file.metadata.num_rows)
-            header, classes = Header([*schema.names, *indexes, *partition]), _class_names(schema)
+            (indexes, partition), classes = self._extra_columns(file), _class_names(schema)
+            is_marked = PARQUET_MARK in (schema.metadata or {})
+            header = Header([*schema.names, *indexes, *partition], may_be_guarded=not is_marked)
             twins = (
                 _batches(_open(stream, "ns")) if any(leaf.physical_type == "INT96" for leaf in file.schema) else None
             )
@@ -62,9 +106,9 @@ def _open(stream: IO[bytes], int96_unit: str) -> Any:
     )
 
 
-def _batches(file: Any) -> Iterator[Any]:
+def _batches(file: Any, columns: list[str] | None = None) -> Iterator[Any]:
     for group in range(file.num_row_groups):  # pyarrow can't read nested categories across two row groups
-        yield from file.iter_batches(_BATCH_ROWS, [group], use_threads=False)
+        yield from file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
 
 
 def _range_index(schema: Any, rows: int) -> dict[str, Iterator[int]]:

@@ -1,0 +1,142 @@
+"""A run that asks for the answers that the store lacks, and then writes the whole output."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from fev4b_vllm.api.schema import DecisionRequest, Question
+from fev4b_vllm.errors import InputError, RequestFailed, TargetLost
+from fev4b_vllm.tools.batch.output import Answered, Fields, Result, newest
+from fev4b_vllm.tools.batch.record import GUARDS
+from fev4b_vllm.tools.batch.same_model import require_same_answerer
+from fev4b_vllm.tools.batch.store import Outcome, key_of
+from fev4b_vllm.tools.batch.stored_output import StoredOutput
+from fev4b_vllm.tools.distributions import distributions
+from fev4b_vllm.tools.reading.json_rows import as_text
+from fev4b_vllm.tools.reading.own_output import guarded, parsed
+from fev4b_vllm.tools.reading.rows import Row
+from fev4b_vllm.tools.runner import run_in_any_order
+from fev4b_vllm.tools.settings import InputSettings
+from fev4b_vllm.tools.source import Source
+from fev4b_vllm.tools.target import Target
+
+# A save may need a request to the server, to confirm its model. So the pause after a save depends on how long it took.
+_PAUSE_FACTOR = 20
+_LONGEST_PAUSE = 1.0
+
+
+class Layout(Protocol):
+    def answer(self, answered: Answered) -> Any:
+        """What the output shows of an answer, as JSON values."""
+
+    def answer_in(self, saved: Fields, questions: Mapping[str, Question]) -> Any: ...
+
+    def write(self, stream: IO[bytes], results: Iterable[Result]) -> None: ...
+
+
+async def rebuild(stored: StoredOutput, source: Source, layout: Layout, target: Target, concurrency: int) -> None:
+    run = _Run(stored, source, layout, target)
+    stored.begin(run.outcomes_in)
+    try:
+        await run.ask_all(concurrency)
+        stored.replace(run.write, is_whole=not source.is_cut)
+    except (TargetLost, InputError) as error:
+        advice = " With the same model, the same command resumes." if isinstance(error, TargetLost) else ""
+        saved = f"This run saved {run.saved} answers, but didn't write {stored.output}."
+        raise type(error)(f"{error} {saved}{advice}") from None
+    source.notes.append(f"Rows that were asked: {run.asked}. Rows that had a saved answer: {run.reused}.")
+    if source.is_cut:
+        source.notes.append(f"Only the first {source.count} rows were read. Without --limit, the command goes on.")
+
+
+class _Run:
+    def __init__(self, stored: StoredOutput, source: Source, layout: Layout, target: Target) -> None:
+        self._stored, self._source, self._layout, self._target = stored, source, layout, target
+        self._unsaved: list[Outcome] = []
+        self._has_unsaved = asyncio.Event()
+        self.asked = self.reused = self.saved = self._errors = 0
+
+    async def ask_all(self, concurrency: int) -> None:
+        rows, total = self._source.rows(), self._source.count
+        try:
+            await run_in_any_order(rows, self._ask, self._keep_saving, concurrency=concurrency, total=total)
+        except (TargetLost, InputError, asyncio.CancelledError):
+            with suppress(TargetLost):  # if `confirm` fails, unsaved answers may be another model's, and are dropped
+                await self._save()
+            raise
+        await self._save()
+
+    def write(self, stream: IO[bytes]) -> tuple[int, int]:
+        self._layout.write(stream, map(self._result, self._source.rows()))
+        return self._source.count, self._errors
+
+    def outcomes_in(self, output: Path, job: Mapping[str, str]) -> Iterator[Outcome]:
+        """The answers in an output that was appended to. Its rows give the same requests as its input did."""
+        settings = self._source.settings
+        earlier = Source(output, InputSettings.of(questions=settings.questions, state_column=settings.state_column))
+        error_column = newest("error", earlier.columns) or ""
+        for row in earlier.rows():
+            is_in_doubt = GUARDS not in job and any(map(_was_ambiguous, earlier.asked_fields(row.fields)))
+            if not (row.fields[error_column] or is_in_doubt):
+                with suppress(RequestFailed):
+                    request = earlier.request(row)
+                    answer = self._layout.answer_in(row.fields, request.questions)
+                    yield Outcome(self._key(request), json.dumps(answer), None)
+
+    async def _ask(self, row: Row) -> None:
+        try:
+            request = self._source.request(row)
+        except RequestFailed:
+            return  # `_result` reports it
+        earlier = self._stored.store.find(key := self._key(request))
+        if earlier and earlier.answer:
+            self.reused += 1
+            return
+        self.asked += 1
+        try:
+            response = await self._target.decide(request, earlier is not None)
+            answer = self._layout.answer(Answered(response, distributions(request, response)))
+        except RequestFailed as error:
+            self._unsaved.append(Outcome(key, None, str(error)))
+        else:
+            require_same_answerer(self._stored, self._target, str(response.get("model")))
+            self._unsaved.append(Outcome(key, json.dumps(answer), None))
+        self._has_unsaved.set()
+
+    async def _keep_saving(self) -> None:
+        while await self._has_unsaved.wait():
+            self._has_unsaved.clear()
+            started = time.monotonic()
+            await self._save()
+            await asyncio.sleep(min(_PAUSE_FACTOR * (time.monotonic() - started), _LONGEST_PAUSE))
+
+    async def _save(self) -> None:
+        if outcomes := self._unsaved.copy():  # `confirm` says nothing about answers that arrive while it runs
+            await self._target.confirm()
+            self._stored.save(outcomes)
+            del self._unsaved[: len(outcomes)]
+            self.saved += sum(outcome.error is None for outcome in outcomes)
+
+    def _result(self, row: Row) -> Result:
+        try:
+            outcome = self._stored.store.find(self._key(self._source.request(row)))
+            assert outcome, "every valid request was asked"
+            if outcome.answer:
+                return Result(row.fields, json.loads(outcome.answer), None)
+            cause = outcome.error
+        except RequestFailed as error:
+            cause = str(error)
+        self._errors += 1
+        return Result(row.fields, None, f"{self._source.file.place(row)}: {cause}")
+
+    def _key(self, request: DecisionRequest) -> bytes:
+        return key_of(request, has_own_questions=self._source.questions_file is None)
+
+
+def _was_ambiguous(value: Any) -> bool:
+    """Early releases wrote `=a` and `'=a` alike, and an object like the text that spells it."""
+    return guarded(text := as_text(value)) != text or parsed(value) is not value
