@@ -39,7 +39,7 @@ async def run_in_order(
         window.popleft()
         progress.update()
 
-    with _progress_bar(total, done) as progress:
+    with progress_bar(total, done) as progress:
         try:
             for item in items:
                 window.append(asyncio.create_task(work_on(item)))
@@ -69,7 +69,7 @@ async def run_in_any_order(
             if number % _ITEMS_PER_TURN == 0:
                 await asyncio.sleep(0)
 
-    with _progress_bar(total) as progress:
+    with progress_bar(total) as progress:
         tasks = [asyncio.create_task(beside()), *(asyncio.create_task(worker()) for _ in range(concurrency))]
         try:
             for task in islice(asyncio.as_completed(tasks), concurrency):
@@ -78,8 +78,8 @@ async def run_in_any_order(
             await _cancel(tasks)
 
 
-def _progress_bar(total: int, done: int = 0) -> Any:
-    return tqdm(total=total, initial=done, unit="row", mininterval=0.5, disable=None)
+def progress_bar(total: int, done: int = 0, items: Iterable[Any] | None = None, title: str | None = None) -> Any:
+    return tqdm(items, title, total=total, initial=done, unit="row", mininterval=0.5, disable=None)
 
 
 async def _cancel(tasks: Collection[asyncio.Task[Result]]) -> None:

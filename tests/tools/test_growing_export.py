@@ -122,6 +122,13 @@ def test_a_bad_id_stops_the_run_before_the_model_is_reached(run, other, tmp_path
     assert "no column 'ticket', only 'id', 'message'. Name one with --id-column" in capsys.readouterr().err
 
 
+def test_a_broken_row_needs_no_id_of_its_own(other, tmp_path, capsys):
+    (path := tmp_path / "in.csv").write_text("id,message\n1,a,cut\n1,b\n,c,cut\n2,d,cut\n")
+    arguments = ("batch", path, *ASK, *BY_ID, "--url", other.url, "--output", tmp_path / "out.csv")
+    assert (tool(*arguments), tool(*arguments), other.states) == (1, 1, ["b"])
+    assert "left the input" not in capsys.readouterr().err
+
+
 @each_format
 def test_nothing_replaces_an_output_that_it_does_not_continue(run, other, tmp_path, capsys, suffix):
     output, grown = tmp_path / f"out{suffix}", {"3": "c", "1": "a", "2": "b"}

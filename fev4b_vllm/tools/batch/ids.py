@@ -18,7 +18,7 @@ def check_ids(source: Source, column: str, output: Path | None) -> None:
     """`output` is an earlier run's, which this run will replace."""
     try:
         with closing(sqlite3.connect("")) as ids:  # a temporary file, since the ids may not fit in memory
-            ids.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+            ids.execute("CREATE TABLE ids (id, is_checked, line, PRIMARY KEY (id, is_checked)) WITHOUT ROWID")
             _add_distinct(ids, source, column)
             if output:
                 _compare(ids, source, column, output)
@@ -28,11 +28,12 @@ def check_ids(source: Source, column: str, output: Path | None) -> None:
 
 def _add_distinct(ids: sqlite3.Connection, source: Source, column: str) -> None:
     for row, name in _with_ids(source.rows(), column):
+        is_new = ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?, ?)", (name, not row.error, row.line)).rowcount
         if row.error:  # its cells may have shifted, and it gets no answer
             continue
         if not name:
             raise source.file.fault(row, f"the id in {column!r} is empty. --id-column needs an id in every row.")
-        if not ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (name, row.line)).rowcount:
+        if not is_new:
             first = source.file.place(replace(row, line=_line_of(ids, name) or 0))
             raise source.file.fault(row, f"the id {name!r} is also in {first}. --id-column needs distinct ids.")
 
@@ -40,7 +41,7 @@ def _add_distinct(ids: sqlite3.Connection, source: Source, column: str) -> None:
 def _compare(ids: sqlite3.Connection, source: Source, column: str, output: Path) -> None:
     stayed, left, example = 0, 0, ""
     for _, name in _with_ids(InputFile(output, InputSettings.of(), []).rows(), column):
-        if _line_of(ids, name) is not None:
+        if name and _line_of(ids, name) is not None:
             stayed += 1
         elif name:
             left, example = left + 1, example or name
@@ -60,5 +61,5 @@ def _with_ids(rows: Iterable[Row], column: str) -> Iterator[tuple[Row, str]]:
 
 
 def _line_of(ids: sqlite3.Connection, name: str) -> int | None:
-    found = ids.execute("SELECT line FROM ids WHERE id = ?", (name,)).fetchone()
+    found = ids.execute("SELECT line FROM ids WHERE id = ? ORDER BY is_checked DESC", (name,)).fetchone()
     return int(found[0]) if found else None

@@ -2,16 +2,17 @@
 
 import asyncio
 import json
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 from fev4b_vllm.api.schema import DecisionRequest, Question
 from fev4b_vllm.errors import InputError, RequestFailed, TargetLost
 from fev4b_vllm.tools.batch.output import Answered, Fields, Result, newest
-from fev4b_vllm.tools.batch.record import GUARDS
+from fev4b_vllm.tools.batch.record import GUARDS, writing
 from fev4b_vllm.tools.batch.same_model import require_same_answerer
 from fev4b_vllm.tools.batch.store import Outcome, key_of
 from fev4b_vllm.tools.batch.stored_output import StoredOutput
@@ -19,7 +20,7 @@ from fev4b_vllm.tools.distributions import distributions
 from fev4b_vllm.tools.reading.json_rows import as_text
 from fev4b_vllm.tools.reading.own_output import guarded, parsed
 from fev4b_vllm.tools.reading.rows import Row
-from fev4b_vllm.tools.runner import run_in_any_order
+from fev4b_vllm.tools.runner import progress_bar, run_in_any_order
 from fev4b_vllm.tools.settings import InputSettings
 from fev4b_vllm.tools.source import Source
 from fev4b_vllm.tools.target import Target
@@ -27,6 +28,7 @@ from fev4b_vllm.tools.target import Target
 # A save may need a request to the server, to confirm its model. So the pause after a save depends on how long it took.
 _PAUSE_FACTOR = 20
 _LONGEST_PAUSE = 1.0
+_NO_REQUEST = bytes(32)  # in place of the key of a row that gives no valid request
 
 
 class Layout(Protocol):
@@ -39,23 +41,26 @@ class Layout(Protocol):
 
 
 async def rebuild(stored: StoredOutput, source: Source, layout: Layout, target: Target, concurrency: int) -> None:
-    run = _Run(stored, source, layout, target)
-    stored.begin(run.outcomes_in)
-    try:
-        await run.ask_all(concurrency)
-        stored.replace(run.write, is_whole=not source.is_cut)
-    except (TargetLost, InputError) as error:
-        advice = " With the same model, the same command resumes." if isinstance(error, TargetLost) else ""
-        saved = f"This run saved {run.saved} answers, but didn't write {stored.output}."
-        raise type(error)(f"{error} {saved}{advice}") from None
+    with _scratch_file(stored.output.parent) as keys:
+        run = _Run(stored, source, layout, target, keys)
+        stored.begin(run.outcomes_in)
+        try:
+            await run.ask_all(concurrency)
+            stored.replace(run.write, is_whole=not source.is_cut)
+        except (TargetLost, InputError) as error:
+            advice = " With the same model, the same command resumes." if isinstance(error, TargetLost) else ""
+            saved = f"This run saved {run.saved} answers, but didn't write {stored.output}."
+            raise type(error)(f"{error} {saved}{advice}") from None
     source.notes.append(f"Rows that were asked: {run.asked}. Rows that had a saved answer: {run.reused}.")
     if source.is_cut:
         source.notes.append(f"Only the first {source.count} rows were read. Without --limit, the command goes on.")
 
 
 class _Run:
-    def __init__(self, stored: StoredOutput, source: Source, layout: Layout, target: Target) -> None:
+    def __init__(self, stored: StoredOutput, source: Source, layout: Layout, target: Target, keys: IO[bytes]) -> None:
+        """`keys` gets each row's key, in order, so that writing the output needn't build every request again."""
         self._stored, self._source, self._layout, self._target = stored, source, layout, target
+        self._keys = keys
         self._unsaved: list[Outcome] = []
         self._has_unsaved = asyncio.Event()
         self.asked = self.reused = self.saved = self._errors = 0
@@ -71,7 +76,9 @@ class _Run:
         await self._save()
 
     def write(self, stream: IO[bytes]) -> tuple[int, int]:
-        self._layout.write(stream, map(self._result, self._source.rows()))
+        self._keys.seek(0)
+        with progress_bar(self._source.count, items=self._source.rows(), title="Writing") as rows:
+            self._layout.write(stream, map(self._result, rows))
         return self._source.count, self._errors
 
     def outcomes_in(self, output: Path, job: Mapping[str, str]) -> Iterator[Outcome]:
@@ -91,8 +98,10 @@ class _Run:
         try:
             request = self._source.request(row)
         except RequestFailed:
-            return  # `_result` reports it
-        earlier = self._stored.store.find(key := self._key(request))
+            self._keep_key(_NO_REQUEST)
+            return
+        self._keep_key(key := self._key(request))
+        earlier = self._stored.store.find(key)
         if earlier and earlier.answer:
             self.reused += 1
             return
@@ -123,7 +132,9 @@ class _Run:
 
     def _result(self, row: Row) -> Result:
         try:
-            outcome = self._stored.store.find(self._key(self._source.request(row)))
+            if (key := self._keys.read(len(_NO_REQUEST))) == _NO_REQUEST:
+                self._source.request(row)  # raises the cause
+            outcome = self._stored.store.find(key)
             assert outcome, "every valid request was asked"
             if outcome.answer:
                 return Result(row.fields, json.loads(outcome.answer), None)
@@ -133,8 +144,22 @@ class _Run:
         self._errors += 1
         return Result(row.fields, None, f"{self._source.file.place(row)}: {cause}")
 
+    def _keep_key(self, key: bytes) -> None:
+        with writing(self._stored.output):
+            self._keys.write(key)
+
     def _key(self, request: DecisionRequest) -> bytes:
         return key_of(request, has_own_questions=self._source.questions_file is None)
+
+
+@contextmanager
+def _scratch_file(folder: Path) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            yield file
+        finally:
+            with suppress(OSError):  # on a full disk, its failed flush would hide the error that names the file
+                file.close()
 
 
 def _was_ambiguous(value: Any) -> bool:

@@ -6,8 +6,7 @@ The table and the hash belong to the format `fev4b-batch-2`, which later release
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,31 +41,34 @@ def key_of(request: DecisionRequest, has_own_questions: bool) -> bytes:
 class AnswerStore:
     def __init__(self, path: Path) -> None:
         self._path = path
-        with self._explained():
+        try:
             self._database = sqlite3.connect(path)
             self._database.executescript(_SET_UP)
+        except sqlite3.DatabaseError as error:
+            raise self._explained(error) from None
 
     def find(self, request: bytes) -> Outcome | None:
-        with self._explained():
+        try:
             found = self._database.execute("SELECT * FROM outcomes WHERE request = ?", (request,)).fetchone()
+        except sqlite3.DatabaseError as error:
+            raise self._explained(error) from None
         return Outcome(*found) if found else None
 
     def add(self, outcomes: Iterable[Outcome]) -> None:
         """Commits all or none. An answer is never replaced."""
-        with self._explained(), self._database:
-            self._database.executemany(_ADD, outcomes)
+        try:
+            with self._database:
+                self._database.executemany(_ADD, outcomes)
+        except sqlite3.DatabaseError as error:
+            raise self._explained(error) from None
 
     def close(self) -> None:
         self._database.close()
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.OperationalError as error:
-            raise OSError(f"Can't write {self._path}: {error}. {RESUMES}") from None
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"{self._path} is damaged: {error}. Delete it to have every row asked again.") from None
+    def _explained(self, error: sqlite3.DatabaseError) -> Exception:
+        if isinstance(error, sqlite3.OperationalError):
+            return OSError(f"Can't write {self._path}: {error}. {RESUMES}")
+        return InputError(f"{self._path} is damaged: {error}. Delete it to have every row asked again.")
 
 
 def delete_store(path: Path) -> None:

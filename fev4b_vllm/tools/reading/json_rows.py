@@ -40,6 +40,8 @@ def loads(text: str) -> Any:
 
 def dumps(value: Any) -> str:
     """As json.dumps, but a `Number` keeps its digits."""
+    if type(value) is float and math.isfinite(value):  # most of an answer, for which the encoder is slow to set up
+        return repr(value)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{dumps(key)}: {dumps(member)}" for key, member in value.items()) + "}"
     if isinstance(value, list):
