@@ -60,18 +60,19 @@ def isolated(test):
 class Cluster:
     """Its processes end with the namespace."""
 
-    def __init__(self, folder, worker_variables):
+    def __init__(self, folder, worker_variables, preload="tests.support.ray_worker"):
         assert _INSIDE in os.environ
         self.server_tmp = Path(tempfile.mkdtemp())  # the server would pass over a long path
         self._reports, self._folder = folder / "reports", folder
         self._reports.mkdir()
         ours = {"PYTHONPATH": str(ROOT), "REPORTS": str(self._reports)}
-        ours["RAY_preload_python_modules"] = "tests.support.ray_worker"
+        if preload:
+            ours["RAY_preload_python_modules"] = preload
         self._environment = os.environ | _PATIENT | worker_variables | ours
         del self._environment["VLLM_HOST_IP"]
 
-    def start_head(self, gpus):
-        self._start([], HEAD, gpus, "--head", "--port", 6379, "--include-dashboard", "false")
+    def start_head(self, gpus, cpus=0):
+        self._start([], HEAD, gpus, "--head", "--port", 6379, "--include-dashboard", "false", cpus=cpus)
 
     def start_other(self, gpus):
         """Like another host, it sees neither the server's temporary files nor its shared memory."""
@@ -82,8 +83,8 @@ class Cluster:
         reports = [json.loads(path.read_text()) for path in self._reports.iterdir()]
         return sorted(reports, key=lambda report: report["rank"])
 
-    def _start(self, prefix, address, gpus, *flags):
-        flags = ["--node-ip-address", address, "--num-gpus", gpus, "--num-cpus", 0, *flags]
+    def _start(self, prefix, address, gpus, *flags, cpus=0):
+        flags = ["--node-ip-address", address, "--num-gpus", gpus, "--num-cpus", cpus, *flags]
         flags += ["--object-store-memory", 80 << 20, "--disable-usage-stats"]
         command = [*prefix, sys.executable, "-m", "tests.support.ray_node", "start", *map(str, flags)]
         subprocess.run(command, env=self._environment, cwd=self._folder, check=True, timeout=300)
