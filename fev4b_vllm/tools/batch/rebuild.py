@@ -25,9 +25,9 @@ from fev4b_vllm.tools.settings import InputSettings
 from fev4b_vllm.tools.source import Source
 from fev4b_vllm.tools.target import Target
 
-# A save may need a request to the server, to confirm its model. So the pause after a save depends on how long it took.
-_PAUSE_FACTOR = 20
-_LONGEST_PAUSE = 1.0
+# Confirming the model costs nothing with our server, and a request with another. So the pause between saves adapts.
+_PAUSE_PER_CONFIRMING_SECOND = 4
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _NO_REQUEST = bytes(32)  # in place of the key of a row that gives no valid request
 
 
@@ -63,6 +63,7 @@ class _Run:
         self._keys = keys
         self._unsaved: list[Outcome] = []
         self._has_unsaved = asyncio.Event()
+        self._confirming_seconds = 0.0
         self.asked = self.reused = self.saved = self._errors = 0
 
     async def ask_all(self, concurrency: int) -> None:
@@ -119,13 +120,15 @@ class _Run:
     async def _keep_saving(self) -> None:
         while await self._has_unsaved.wait():
             self._has_unsaved.clear()
-            started = time.monotonic()
             await self._save()
-            await asyncio.sleep(min(_PAUSE_FACTOR * (time.monotonic() - started), _LONGEST_PAUSE))
+            pause = _SHORTEST_PAUSE + _PAUSE_PER_CONFIRMING_SECOND * self._confirming_seconds
+            await asyncio.sleep(min(pause, _LONGEST_PAUSE))
 
     async def _save(self) -> None:
         if outcomes := self._unsaved.copy():  # `confirm` says nothing about answers that arrive while it runs
+            started = time.monotonic()
             await self._target.confirm()
+            self._confirming_seconds = time.monotonic() - started
             self._stored.save(outcomes)
             del self._unsaved[: len(outcomes)]
             self.saved += sum(outcome.error is None for outcome in outcomes)
