@@ -49,6 +49,10 @@ class Samples:
     def neighbour(self, max_tokens: int = 0) -> Prompt:
         return self._fill(_NEIGHBOUR, max_tokens)
 
+    def brief(self) -> Prompt:
+        """For a check that callers have to wait for."""
+        return self._builder.build(_SUBJECT, _QUESTIONS[1:2])
+
     def calibration(self) -> list[Prompt]:
         pairs = zip(_CALIBRATION_STATES, _CALIBRATION_QUESTIONS, strict=True)
         return [self._builder.build(state, [question]) for state, question in pairs]

@@ -49,12 +49,12 @@ async def fault_of_new_adapter(
 
     The slot itself passed `self_check`, which would have to change the adapters that are in use.
     """
-    sample = replace(samples.subject(), adapter=slot)
+    sample = replace(samples.brief(), adapter=slot)
     subject = with_whole_readout(sample)
     alone = await engine.score_directly(subject, fused)
     if not _is_finite(alone):
         return _NOT_FINITE
-    for replica in range(replicas):
+    for replica in range(replicas if fused else 0):  # without graphs, a served step is the pass above again
         (served,) = await engine.score([subject], replica)
         if shift := _undue_shift(sample, alone, served, model, drift or Drift()):
             return f"a served step moves a probability by {shift:.2f}"
