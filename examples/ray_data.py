@@ -35,7 +35,8 @@ class Decide:
 
     def request(self, state: Any) -> dict[str, Any]:
         """An empty cell gives a request without a state, which is invalid. The model would otherwise guess."""
-        return {"questions": self.questions} | ({} if state in (None, "") else {"state": state})
+        is_empty = state is None or not str(state).strip()
+        return {"questions": self.questions} | ({} if is_empty else {"state": state})
 
 
 def main(model_dir: str, questions_file: str, source: str, state_column: str, output: str) -> None:
