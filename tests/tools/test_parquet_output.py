@@ -102,6 +102,20 @@ def test_pandas_gets_its_index_and_types_back_and_spark_sees_our_columns(written
     assert spark not in found.schema.metadata
 
 
+@pytest.mark.parametrize("names", [[0], pandas.MultiIndex.from_tuples([("message", "first")])])
+def test_pandas_reads_the_output_although_its_column_names_were_not_text(written, tmp_path, names):
+    pq.write_table(pa.Table.from_pandas(pandas.DataFrame([["a"]], columns=names)), tmp_path / "in.parquet")
+    frame = written(tmp_path / "in.parquet", *ASK[:2], "--state-column", str(names[0])).to_pandas()
+    assert list(frame.columns[:2]) == [str(names[0]), "topic.answer"]
+
+
+def test_pandas_reads_a_column_from_a_folders_name_as_text(written, tmp_path):
+    frame = pandas.DataFrame({"message": ["a"], "year": [2026], "n": [1]}).convert_dtypes()
+    frame.to_parquet(tmp_path / "in", partition_cols=["year"])
+    found = written(tmp_path / "in", *ASK).to_pandas()
+    assert (list(found["year"]), found["n"].dtype) == (["2026"], "Int64")
+
+
 @pytest.mark.parametrize("moment", [pa.array([1], pa.timestamp("ns")), pa.array([datetime.datetime(9999, 12, 31)])])
 def test_sparks_timestamps_keep_their_nanoseconds_or_their_range(written, tmp_path, moment):
     table = pa.table({"message": ["a"], "at": moment, "within": pa.ListArray.from_arrays([0, 1], moment)})

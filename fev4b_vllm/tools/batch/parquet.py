@@ -89,6 +89,7 @@ def _kept_metadata(schema: Any) -> dict[bytes, bytes]:
         pandas = json.loads(metadata.pop(b"pandas"))
         # An index that was stored only as a range is a real column by now.
         pandas["index_columns"] = [name for name in pandas["index_columns"] if isinstance(name, str)]
+        pandas["column_indexes"] = []  # else pandas would parse our columns' names as numbers or tuples too
         metadata[b"pandas"] = json.dumps(pandas).encode()
     return metadata
 

@@ -1,7 +1,7 @@
 """Reads Parquet rows as JSON values, or as Arrow batches to copy them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -40,7 +40,7 @@ class ParquetReader:
             schema, (indexes, partition) = file.schema_arrow, self._extra_columns(file)
         fields = [field.with_name(name) for field, name in zip(schema, distinct_names(schema.names), strict=True)]
         extra = [*((name, "int64") for name in indexes), *((name, "string") for name in partition)]
-        return pyarrow.schema([*fields, *extra], schema.metadata)
+        return pyarrow.schema([*fields, *extra], _with_text_columns(schema, partition))
 
     def batches(self, int96_unit: str) -> Iterator[dict[str, Any]]:
         """The rows as they are stored: an Arrow array under each name in `schema`."""
@@ -119,6 +119,18 @@ def _range_index(schema: Any, rows: int) -> dict[str, Iterator[int]]:
         if index["name"] not in (None, *schema.names) and len(numbers) == rows:
             return {str(index["name"]): iter(numbers)}
     return {}
+
+
+def _with_text_columns(schema: Any, names: Collection[str]) -> dict[bytes, bytes]:
+    """The schema's metadata. In it, pandas still has the type that a column had before it became a folder's name."""
+    metadata = dict(schema.metadata or {})
+    with suppress(ValueError, LookupError, TypeError):  # there is none, or in a form unknown to us
+        pandas = json.loads(metadata[b"pandas"])
+        for column in pandas["columns"]:
+            if column["name"] in names:
+                column.update(pandas_type="unicode", numpy_type="object", metadata=None)
+        metadata[b"pandas"] = json.dumps(pandas).encode()
+    return metadata
 
 
 def _class_names(schema: Any) -> dict[str, tuple[str, ...]]:
