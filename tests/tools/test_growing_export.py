@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import random
 import resource
@@ -158,6 +159,60 @@ def test_nothing_replaces_an_output_that_it_does_not_continue(run, other, tmp_pa
     output.unlink()
     assert run(grown, output, *BY_ID) == 0
     assert_answers(output, grown, "second adapter")
+
+
+@pytest.mark.parametrize("changed", ["questions", "model"])
+def test_a_store_that_another_run_left_under_the_name_is_refused(other, tmp_path, capsys, changed):
+    def run(output):
+        flags = ("--questions", questions, *ASK[2:], *BY_ID, "--url", other.url)
+        return tool("batch", path, *flags, "--output", tmp_path / output)
+
+    path = write_table(tmp_path / "in.csv", [["id", "message"], ["1", "a"]])
+    (questions := tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
+    assert run("out.csv") == 0
+    if changed == "model":
+        other.description = "second adapter"
+    else:
+        questions.write_text(json.dumps(QUESTIONS | {"refund": {"type": "noul", "instructions": "Is it late?"}}))
+    assert run("better.csv") == 0
+    better = (tmp_path / "better.csv").read_bytes()
+    for ending in ("", ".resume"):
+        (tmp_path / f"better.csv{ending}").replace(tmp_path / f"out.csv{ending}")
+    assert run("out.csv") == 2 and f"another run, which differs in the {changed}" in capsys.readouterr().err
+    assert (tmp_path / "out.csv").read_bytes() == better
+    (tmp_path / "better.csv.resume.answers").replace(tmp_path / "out.csv.resume.answers")
+    other.requests = []
+    assert (run("out.csv"), other.states, (tmp_path / "out.csv").read_bytes()) == (0, [], better)
+
+
+def test_a_run_that_is_refused_does_not_say_that_rows_leave_the_output(run, other, capsys):
+    assert run({"1": "a", "2": "b"}, "out.csv", *BY_ID) == 0
+    other.description = "second adapter"
+    assert run({"1": "a"}, "out.csv", *BY_ID) == 2
+    assert "leave the output" not in capsys.readouterr().err
+
+
+def test_an_older_export_does_not_replace_a_try_of_a_newer_one(run, capsys):
+    older = {"1": "a"}
+    assert run(older, "out.csv", *BY_ID) == run(older | {"2": "b", "3": "c"}, "out.csv", *BY_ID, "--limit", 2) == 0
+    assert run(older, "out.csv") == 2 and "the input changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"q": QUESTIONS["refund"], "fev_q": QUESTIONS["topic"]},
+        {" q": QUESTIONS["refund"]},
+        {"q": {"type": "choice", "criteria": {"a ": None, "b": None}}},
+    ],
+)
+def test_an_answer_is_not_taken_over_from_a_column_with_a_like_name(other, tmp_path, asked):
+    (questions := tmp_path / "questions.json").write_text(json.dumps(asked))
+    path, output = write_table(tmp_path / "in.csv", [["id", "message"], ["1", "a"]]), tmp_path / "out.csv"
+    arguments = ("batch", path, "--questions", questions, *ASK[2:], "--probabilities", "--url", other.url)
+    assert tool(*arguments, "--output", output) == 0
+    before = output.read_bytes()
+    assert (tool(*arguments, *BY_ID, "--output", output), output.read_bytes()) == (0, before)
 
 
 def test_no_answer_of_a_model_that_came_in_between_is_kept(run, other, tmp_path):
@@ -344,6 +399,14 @@ def test_a_try_goes_on_although_later_rows_name_another_overlay(fake_with_overla
     arguments = ("batch", path, "--url", fake_with_overlays.url, "--output", tmp_path / "out.jsonl")
     assert tool(*arguments, "--limit", 1) == tool(*arguments) == 0
     assert [row["response"]["model"] for row in read_jsonl(tmp_path / "out.jsonl")] == ["fev-4b", "legal"]
+
+
+def test_an_export_that_names_a_further_overlay_needs_another_output(fake_with_overlays, tmp_path, capsys):
+    rows = [noul_request() | {"id": 1}, noul_request() | {"id": 2, "model": "legal"}]
+    flags = (*BY_ID, "--url", fake_with_overlays.url, "--output", tmp_path / "out.jsonl")
+    assert tool("batch", write_jsonl(tmp_path / "in.jsonl", rows[:1]), *flags) == 0
+    assert tool("batch", write_jsonl(tmp_path / "in.jsonl", rows), *flags) == 2
+    assert "the model changed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("room", [0, 2000, 30_000, 300_000])

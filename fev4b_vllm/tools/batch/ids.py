@@ -14,14 +14,13 @@ from fev4b_vllm.tools.settings import InputSettings
 from fev4b_vllm.tools.source import Source, value_of
 
 
-def check_ids(source: Source, column: str, output: Path | None) -> None:
-    """`output` is an earlier run's, which this run will replace."""
+def check_ids(source: Source, column: str, output: Path | None) -> list[str]:
+    """`output` is an earlier run's, which this run will replace. Returns notes for the user, for once it has."""
     try:
         with closing(sqlite3.connect("")) as ids:  # a temporary file, since the ids may not fit in memory
             ids.execute("CREATE TABLE ids (id, is_checked, line, PRIMARY KEY (id, is_checked)) WITHOUT ROWID")
             _add_distinct(ids, source, column)
-            if output:
-                _compare(ids, source, column, output)
+            return _compare(ids, source, column, output) if output else []
     except sqlite3.OperationalError as error:
         raise OSError(f"Can't keep the ids in a temporary file: {error}. Set TMPDIR to a folder with room.") from None
 
@@ -38,7 +37,7 @@ def _add_distinct(ids: sqlite3.Connection, source: Source, column: str) -> None:
             raise source.file.fault(row, f"the id {name!r} is also in {first}. --id-column needs distinct ids.")
 
 
-def _compare(ids: sqlite3.Connection, source: Source, column: str, output: Path) -> None:
+def _compare(ids: sqlite3.Connection, source: Source, column: str, output: Path) -> list[str]:
     stayed, left, example = 0, 0, ""
     for _, name in _with_ids(InputFile(output, InputSettings.of(), []).rows(), column):
         if name and _line_of(ids, name) is not None:
@@ -52,8 +51,8 @@ def _compare(ids: sqlite3.Connection, source: Source, column: str, output: Path)
             f"{source.file.path} has none of the ids in {output}, whose rows would all be dropped. "
             "Check the input and --id-column, or choose another --output."
         )
-    if left:
-        source.notes.append(f"Ids that have left the input, and so leave the output: {left}. The first is {example!r}.")
+    note = f"Ids that have left the input, and so leave the output: {left}. The first is {example!r}."
+    return [note] if left else []
 
 
 def _with_ids(rows: Iterable[Row], column: str) -> Iterator[tuple[Row, str]]:

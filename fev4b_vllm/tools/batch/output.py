@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import IO, Any, NamedTuple
 
 from fev4b_vllm.api.schema import Question
@@ -123,13 +123,22 @@ class TableLayout:
             for name in answered.distributions
         }
 
-    def answer_in(self, saved: Fields, questions: Mapping[str, Question]) -> TableAnswer:
-        """The answer in an output's row, as the tools read that row."""
+    def answer_in(self, saved: Fields, questions: Mapping[str, Question]) -> TableAnswer | None:
+        """The answer in an output's row, as the tools read that row. None if its columns can't be told by name."""
+        if not self._has_clear_names:
+            return None
         columns = tuple(saved)
         return {
             name: {part: saved[_saved_column(name, part, columns)] for part in _parts_of(question, self._probabilities)}
             for name, question in questions.items()
         }
+
+    @cached_property
+    def _has_clear_names(self) -> bool:
+        """The tools strip a column's name, and would take a question `fev_q` for a later run's `q`."""
+        questions = {name for name, _ in self._answer_columns}
+        columns = (f"{name}.{part}" for name, part in self._answer_columns)
+        return all(each == each.strip() for each in columns) and all(newest(q, questions) == q for q in questions)
 
     def _cells(self, fields: Fields) -> list[Any]:
         cells = list(map(fields.get, self._columns))

@@ -92,8 +92,8 @@ class _Run:
             if not (row.fields[error_column] or is_in_doubt):
                 with suppress(RequestFailed):
                     request = earlier.request(row)
-                    answer = self._layout.answer_in(row.fields, request.questions)
-                    yield Outcome(self._key(request), json.dumps(answer), None)
+                    if answer := self._layout.answer_in(row.fields, request.questions):
+                        yield Outcome(self._key(request), json.dumps(answer), None)
 
     async def _ask(self, row: Row) -> None:
         try:

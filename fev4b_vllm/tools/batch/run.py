@@ -44,10 +44,11 @@ async def batch(
 
         with closing(StoredOutput(settings.output)) as stored:
             stored.require(job)
-            _check_input(stored, source, settings.id_column)
+            notes = _check_input(stored, source, settings.id_column)
             async with open_targets(source.models()) as [target]:
                 source.notes += require_same_model(stored, target.identity)
                 await rebuild(stored, source, layout, target, concurrency)
+            source.notes += notes
             return stored.record
 
 
@@ -75,17 +76,19 @@ def _job(source: Source, probabilities: bool) -> dict[str, str]:
     }
 
 
-def _check_input(stored: StoredOutput, source: Source, id_column: str | None) -> None:
-    """Raises if rebuilding the output from this input would lose rows that the user means to keep."""
+def _check_input(stored: StoredOutput, source: Source, id_column: str | None) -> list[str]:
+    """Raises if rebuilding the output would lose rows that the user means to keep. Returns notes on other losses."""
     rows, job = stored.record.rows, stored.record.job
     if source.is_cut and rows > source.count:
         raise InputError(
             f"{stored.output} has {rows} rows already. Raise --limit, drop it, or choose another --output."
         )
+    notes = []
     if id_column is not None:
         has_rows_to_keep = rows and "input" in job  # a first try under --limit records no input
-        check_ids(source, id_column, stored.output if has_rows_to_keep else None)
-        if not source.is_cut:
-            job["input"] = source.file.digest()
-    elif "input" in job or not source.is_cut:  # a first try doesn't wait for the hash of a huge file
+        notes = check_ids(source, id_column, stored.output if has_rows_to_keep else None)
+    if "input" in job or not source.is_cut:  # a first try doesn't wait for the hash of a huge file
+        if id_column is not None:
+            job.pop("input", None)
         stored.require({"input": source.file.digest()})
+    return notes

@@ -1,12 +1,12 @@
 """Answers under a hash of their request, in SQLite. A row that changes has another hash, so no answer can go stale.
 
-The table and the hash belong to the format `fev4b-batch-2`, which later releases must read.
+The tables and the hash belong to the format `fev4b-batch-2`, which later releases must read.
 """
 
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ PRAGMA locking_mode = EXCLUSIVE;  -- the log then needs no shared memory, which 
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;  -- a commit survives a kill, and doesn't wait for the disk
 CREATE TABLE IF NOT EXISTS outcomes (request BLOB NOT NULL UNIQUE, answer TEXT, error TEXT);
+CREATE TABLE IF NOT EXISTS job (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 """
 _ADD = """
 INSERT INTO outcomes VALUES (?, ?, ?)
@@ -44,6 +45,20 @@ class AnswerStore:
         try:
             self._database = sqlite3.connect(path)
             self._database.executescript(_SET_UP)
+        except sqlite3.DatabaseError as error:
+            raise self._explained(error) from None
+
+    def require(self, job: Mapping[str, str]) -> None:
+        """Raises if the answers are another job's, as after an output and its record were moved without their store."""
+        try:
+            with self._database:
+                self._database.executemany("INSERT OR IGNORE INTO job VALUES (?, ?)", job.items())
+                for name, value in self._database.execute("SELECT * FROM job").fetchall():
+                    if job.get(name, value) != value:
+                        raise InputError(
+                            f"{self._path} has the answers of another run, which differs in the {name}. "
+                            "Put this output's own store there, or delete that file to have every row asked again."
+                        )
         except sqlite3.DatabaseError as error:
             raise self._explained(error) from None
 

@@ -104,6 +104,7 @@ class StoredOutput(RecordedOutput[StoreRecord]):
 
     def _write_record_if_changed(self) -> None:
         if self.record != self._written:
+            self.store.require({name: value for name, value in self.record.job.items() if name != "input"})
             self._write_record()
             self._written = self.record.model_copy(deep=True)
 
