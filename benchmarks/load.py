@@ -1,9 +1,12 @@
-"""What the benchmarks share: a lean HTTP client, a memory gauge, and tables."""
+"""What the benchmarks share: a lean HTTP client, callers on a schedule, a memory gauge, and tables."""
 
 import asyncio
 import contextlib
+import random
 import re
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import psutil
@@ -11,6 +14,7 @@ import psutil
 from tests.support.package import WORDS
 
 MIB = 1 << 20
+SDK_SECONDS = 10
 
 QUESTION = {"team": {"type": "choice", "criteria": {"billing": None, "delivery": None}}}
 
@@ -69,6 +73,34 @@ class Pool:
     def close(self) -> None:
         while self._idle:
             self._idle.pop().writer.close()
+
+
+@dataclass
+class Call:
+    outcome: int | str
+    sent: float
+    ended: float
+
+
+async def call(pool: Pool, message: bytes) -> Call:
+    """As an SDK makes it: it hangs up after its timeout."""
+    sent = time.perf_counter()
+    try:
+        async with asyncio.timeout(SDK_SECONDS):
+            return Call(await pool.exchange(message), sent, time.perf_counter())
+    except TimeoutError:
+        return Call("gave up", sent, time.perf_counter())
+
+
+async def arrivals(pool: Pool, message: bytes, per_second: float, seconds: float) -> list[asyncio.Task[Call]]:
+    """An open loop: they keep their schedule whatever the server does."""
+    rng, calls, due = random.Random(0), [], time.perf_counter()
+    end = due + seconds
+    while (due := due + rng.expovariate(per_second)) < end:
+        await asyncio.sleep(due - time.perf_counter())
+        calls.append(asyncio.create_task(call(pool, message)))
+    await asyncio.sleep(end - time.perf_counter())
+    return calls
 
 
 def resident_bytes(pid: int) -> int:

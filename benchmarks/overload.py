@@ -1,7 +1,10 @@
-"""Overload while the engine's speed changes, then 20,000 mixed requests: `python -m benchmarks.overload [--vllm]`.
+"""The server under more load than it can take, with default limits: `python -m benchmarks.overload [PART ...]`.
 
-The server has default limits. Its engine is a fake one, or real vLLM with a small random model. The engine has one
-core, and the front end and the load generator share another.
+`batch` and `tokenize` time live calls beside bulk work, and exit with status 1 if a target is missed.
+
+`flood` overloads the server while the engine's speed changes, and then sends 20,000 mixed requests. Its engine is a
+fake one, or real vLLM with a small random model. The engine has one core, and the front end and the load generator
+share another.
 """
 
 import argparse
@@ -14,53 +17,25 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import uvloop
 import zstandard
 
-from benchmarks.load import MIB, Connection, Pool, print_table, resident_bytes
+from benchmarks import sharing
+from benchmarks.load import MIB, Connection, Pool, arrivals, print_table, resident_bytes
 from fev4b_vllm.tools.timing import Run, closed_loop
 from tests.support.package import build_package
 from tests.support.server import FAKE, REAL, Control, Server, noul_request, post_bytes
 from tests.support.throttle import engine_cores, throttled
 
+PARTS = ("batch", "tokenize", "flood")
 FAKE_SPEED = 6000
 SLOWDOWN = 10
-SDK_SECONDS = 10
 MESSAGE = post_bytes(noul_request("order late " * 25))
 
 Slowed = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-@dataclass
-class Call:
-    outcome: int | str
-    sent: float
-    ended: float
-
-
-async def call(pool: Pool) -> Call:
-    """As an SDK makes it: it hangs up after its timeout."""
-    sent = time.perf_counter()
-    try:
-        async with asyncio.timeout(SDK_SECONDS):
-            return Call(await pool.exchange(MESSAGE), sent, time.perf_counter())
-    except TimeoutError:
-        return Call("gave up", sent, time.perf_counter())
-
-
-async def arrivals(pool: Pool, per_second: float, seconds: float) -> list[asyncio.Task[Call]]:
-    """An open loop: they keep their schedule whatever the server does."""
-    rng, calls, due = random.Random(0), [], time.perf_counter()
-    end = due + seconds
-    while (due := due + rng.expovariate(per_second)) < end:
-        await asyncio.sleep(due - time.perf_counter())
-        calls.append(asyncio.create_task(call(pool)))
-    await asyncio.sleep(end - time.perf_counter())
-    return calls
 
 
 async def capacities(pool: Pool, slowed: Slowed) -> tuple[float, float]:
@@ -77,12 +52,12 @@ async def overload(server: Server, slowed: Slowed, seconds: float) -> None:
     idle = await closed_loop(lambda: pool.succeed(MESSAGE), 1, 2)
 
     offered, started = 5 * before[0], time.perf_counter()
-    tasks = await arrivals(pool, offered, seconds)
+    tasks = await arrivals(pool, MESSAGE, offered, seconds)
     with slowed():
-        tasks += await arrivals(pool, offered, seconds)
-    tasks += await arrivals(pool, offered, seconds)
+        tasks += await arrivals(pool, MESSAGE, offered, seconds)
+    tasks += await arrivals(pool, MESSAGE, offered, seconds)
     ended = time.perf_counter()
-    afterwards = await asyncio.gather(*await arrivals(pool, before[0] / 10, 20))
+    afterwards = await asyncio.gather(*await arrivals(pool, MESSAGE, before[0] / 10, 20))
     calls = await asyncio.gather(*tasks)
     after = await capacities(pool, slowed)  # again, since the machine's speed drifts
     pool.close()
@@ -140,32 +115,49 @@ async def soak(server: Server, total: int) -> None:
     print(dict(statuses))
 
 
+def flood(package: Path, arguments: argparse.Namespace) -> None:
+    first, *_, last = sorted(os.sched_getaffinity(0))
+    control = Control(package.parent / "control")
+    env = {"FAKE_SPEED": str(FAKE_SPEED), "FAKE_CONTROL": str(control.folder)}
+    os.sched_setaffinity(0, {first})
+    with Server(REAL if arguments.vllm else FAKE, "--model-dir", package, env=env) as server:
+        fake_engine = [] if arguments.vllm else server.children
+        for process in (psutil.Process(), psutil.Process(server.process.pid), *fake_engine):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, {last})
+
+        @contextlib.contextmanager
+        def slowed() -> Iterator[None]:
+            control.set_speed(FAKE_SPEED / SLOWDOWN)
+            with throttled(*engine_cores(server), SLOWDOWN) if arguments.vllm else contextlib.nullcontext():
+                yield
+            control.set_speed(FAKE_SPEED)
+
+        uvloop.run(overload(server, slowed, arguments.seconds))
+        uvloop.run(soak(server, arguments.requests))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm", action="store_true")
-    parser.add_argument("--seconds", type=float, default=60, help="of each speed")
-    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--devices", nargs="+", choices=sharing.DEVICES, default=sharing.USUAL_DEVICES, help="in batch")
+    parser.add_argument("--vllm", action="store_true", help="in flood")
+    parser.add_argument("--seconds", type=float, default=60, help="of each speed, in flood")
+    parser.add_argument("--requests", type=int, default=20_000, help="in flood")
     arguments = parser.parse_args()
-    first, *_, last = sorted(os.sched_getaffinity(0))
+    parts, targets = set(arguments.parts or PARTS), sharing.Targets()
+    if unknown := parts - set(PARTS):
+        parser.error(f"there is no part called {min(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
-        package, control = build_package(Path(scratch, "package")), Control(Path(scratch, "control"))
-        env = {"FAKE_SPEED": str(FAKE_SPEED), "FAKE_CONTROL": str(control.folder)}
-        os.sched_setaffinity(0, {first})
-        with Server(REAL if arguments.vllm else FAKE, "--model-dir", package, env=env) as server:
-            fake_engine = [] if arguments.vllm else server.children
-            for process in (psutil.Process(), psutil.Process(server.process.pid), *fake_engine):
-                for thread in process.threads():
-                    os.sched_setaffinity(thread.id, {last})
-
-            @contextlib.contextmanager
-            def slowed() -> Iterator[None]:
-                control.set_speed(FAKE_SPEED / SLOWDOWN)
-                with throttled(*engine_cores(server), SLOWDOWN) if arguments.vllm else contextlib.nullcontext():
-                    yield
-                control.set_speed(FAKE_SPEED)
-
-            uvloop.run(overload(server, slowed, arguments.seconds))
-            uvloop.run(soak(server, arguments.requests))
+        package = build_package(Path(scratch, "package"))
+        if "batch" in parts:
+            uvloop.run(sharing.beside_batch(package, arguments.devices, targets))
+        if "tokenize" in parts:
+            uvloop.run(sharing.beside_tokenize(package, targets))
+        if "flood" in parts:
+            flood(package, arguments)
+    if targets.misses:
+        raise SystemExit("\n".join(["Missed targets:", *targets.misses]))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
@@ -17,6 +18,7 @@ from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, validate_re
 from fev4b_vllm.errors import FevError, InvalidRequest, StartupError, Unavailable
 from fev4b_vllm.logs import shows_progress_bars
 from fev4b_vllm.read_ahead import in_another_thread, in_this_thread
+from fev4b_vllm.serving.caller import Caller
 from fev4b_vllm.serving.decider import Decider
 from fev4b_vllm.settings import EngineSettings, ModelSettings
 from fev4b_vllm.thread_bound import is_bound_to_thread
@@ -24,6 +26,9 @@ from fev4b_vllm.thread_bound import is_bound_to_thread
 T = TypeVar("T")
 
 _LOOKAHEAD = 256  # requests under way for each replica in `decide_many`: two full steps of short ones
+
+# No key can have this name. So these calls, which are never refused, can't fill the share of `create_app`'s callers.
+_INTERACTIVE, _BULK = Caller("interactive", "(Python)"), Caller("bulk", "(Python)")
 
 
 class Fev4B:
@@ -76,6 +81,8 @@ class Fev4B:
     ) -> Iterator[DecisionResponse | InvalidRequest]:
         """Each request's response, in order, or its `InvalidRequest`. Any other error is raised in its place.
 
+        The requests are bulk work, so other calls go ahead of them.
+
         `reader_thread` says whether another thread reads `requests`, so that no answer waits for the next request.
         By default one does, unless `requests` has a length, or uses SQLite.
         """
@@ -86,7 +93,8 @@ class Fev4B:
         if reader_thread is None:
             reader_thread = not (isinstance(requests, Sized) or is_bound_to_thread(iterator))
         read = in_another_thread if reader_thread else in_this_thread
-        results = self._results(read(map(self._submit, iterator), _LOOKAHEAD * self._replicas, self._cancel))
+        futures = map(partial(self._submit, caller=_BULK), iterator)
+        results = self._results(read(futures, _LOOKAHEAD * self._replicas, self._cancel))
         return _with_bar(results, len(requests) if isinstance(requests, Sized) else None) if progress else results
 
     def close(self) -> None:
@@ -108,13 +116,13 @@ class Fev4B:
                 "Use decide_many or threads there, or call a server from several processes."
             )
 
-    def _submit(self, request: object) -> Future[DecisionResponse]:
+    def _submit(self, request: object, caller: Caller = _INTERACTIVE) -> Future[DecisionResponse]:
         self._require_owner()
         try:
             valid = validate_request(as_document(request))
         except InvalidRequest as error:
             return _failed(error)
-        return self._schedule(lambda decider: _decide(decider, valid))
+        return self._schedule(lambda decider: _decide(decider, valid, _BULK if valid.priority else caller))
 
     def _schedule(self, work: Callable[[Decider], Coroutine[Any, Any, T]]) -> Future[T]:
         with self._lock:
@@ -164,9 +172,9 @@ def _errors_name_keywords() -> Iterator[None]:
         raise
 
 
-async def _decide(decider: Decider, request: DecisionRequest) -> DecisionResponse:
+async def _decide(decider: Decider, request: DecisionRequest, caller: Caller) -> DecisionResponse:
     with _errors_name_keywords():
-        return await decider.decide(request)
+        return await decider.decide(request, caller)
 
 
 def _outcome(future: Future[DecisionResponse]) -> DecisionResponse | InvalidRequest:

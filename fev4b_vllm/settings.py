@@ -191,8 +191,11 @@ class QueueSettings(Settings):
     """Load"""
 
     queue_timeout: float = Field(9, gt=0, description="a request that can't be answered in this many seconds gets 429")
+    bulk_queue_timeout: float = Field(
+        20, gt=0, description="a bulk request that hasn't started in this many seconds gets 429, which the tools retry"
+    )
     max_queued_requests: int | None = Field(
-        None, ge=1, description="requests waiting or running before a 429 (default: no limit)"
+        None, ge=1, description="requests of one class waiting or running before a 429 (default: no limit)"
     )
     stall_timeout: float = Field(30, gt=0, description="seconds without progress before the probes fail")
 
@@ -220,7 +223,9 @@ class HttpSettings(Settings):
     allowed_origin: list[Annotated[str, AfterValidator(_origin)]] = Field(
         [], description="a site whose pages may call from a browser, such as http://localhost:3000; repeatable"
     )
-    read_timeout: float = Field(10, gt=0, description="seconds for a request's headers and body to arrive")
+    read_timeout: float = Field(
+        10, gt=0, description="seconds for a request to arrive, and for its response to be read"
+    )
     drain_timeout: float = Field(60, gt=0, description="seconds for accepted requests to finish after SIGTERM")
     no_playground: bool = Field(False, description="don't serve the page at /")
     log_format: Literal["text", "json"] = Field("text", description="the format of the log on standard error")

@@ -44,7 +44,9 @@ def validate(document: Any) -> openai.OpenAIRequest:
 def to_system_one(request: openai.OpenAIRequest) -> DecisionRequest:
     # Don't validate again: joining texts, and a transcript's two extra levels of JSON, could fail a valid request.
     questions = {str(position): _question(question) for position, question in enumerate(request.questions)}
-    return DecisionRequest.model_construct(model=request.model, state=_state(request.input), questions=questions)
+    return DecisionRequest.model_construct(
+        model=request.model, state=_state(request.input), questions=questions, priority=request.priority
+    )
 
 
 def from_system_one(request: openai.OpenAIRequest, response: DecisionResponse) -> openai.OpenAIResponse:

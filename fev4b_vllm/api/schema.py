@@ -28,9 +28,19 @@ def _only(neutral: list[Any], kind: str, refusal: str) -> GetPydanticSchema:
     )
 
 
+def _one_if_positive(value: object) -> int:
+    return int(isinstance(value, int | float) and not isinstance(value, bool) and value > 0)
+
+
 Name = Annotated[str, Field(min_length=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Ignored = Annotated[None, PlainValidator(lambda _: None), Field(description="Can't change an answer. Ignored.")]
+# In vLLM, the default is 0 and a higher number is served later.
+Priority = Annotated[
+    int,
+    PlainValidator(_one_if_positive),
+    Field(description="A positive number means bulk. Any other value is ignored."),
+]
 NoMedia = Annotated[None, _only([None, [], {}], "image_unsupported", NO_MEDIA)]
 NoTemperature = Annotated[
     None, _only([None, 1], "temperature_unsupported", "A request can't set a temperature. Leave it out")
@@ -94,7 +104,7 @@ class NeutralFields(Strict):
     request_id: Ignored = None
     keep_alive: Ignored = None
     cache_salt: Ignored = None
-    priority: Ignored = None
+    priority: Priority = 0
     images: NoMedia = None
     assets: NoMedia = None
     audio: NoMedia = None

@@ -6,6 +6,7 @@ import zstandard
 from fastapi import HTTPException, Request
 from fastapi.datastructures import Headers
 
+from fev4b_vllm.serving.caller import Caller
 from fev4b_vllm.serving.offload import ByteBudget
 
 MAX_BODY_BYTES = 1 << 20
@@ -14,7 +15,7 @@ _SMALL_BYTES = 64 << 10  # uvicorn buffers this much anyway, so only larger bodi
 _MAX_FRAMES = 64  # checking a zstd frame copies all the bytes after it
 
 
-async def read_body(request: Request, uploads: ByteBudget) -> bytes:
+async def read_body(request: Request, caller: Caller, uploads: ByteBudget) -> bytes:
     length = _announced_length(request)
     _require_json(request.headers)
     encoding = _listed(request.headers, "content-encoding")
@@ -27,7 +28,7 @@ async def read_body(request: Request, uploads: ByteBudget) -> bytes:
     pieces = request.stream()
     small = (length or 0) <= _SMALL_BYTES and await _read_within(_SMALL_BYTES, pieces, body)
     if not small:
-        with uploads.hold(length or MAX_BODY_BYTES):
+        with uploads.hold(caller, length or MAX_BODY_BYTES):
             if not await _read_within(MAX_BODY_BYTES, pieces, body):
                 raise HTTPException(413, f"The body has more than the limit of {MAX_BODY_BYTES} bytes.")
     return decompress(bytes(body)) if encoding == "zstd" else bytes(body)

@@ -1,6 +1,8 @@
-"""Extends uvicorn's HTTP protocol with read deadlines, a header limit, ignored upgrade offers and JSON errors."""
+"""Extends uvicorn's HTTP protocol with deadlines, a header limit, ignored upgrade offers and JSON errors."""
 
 import asyncio
+import contextlib
+import socket
 from http import HTTPStatus
 from typing import Any
 
@@ -28,10 +30,14 @@ class Connection(HttpToolsProtocol):
         self._answering: RequestResponseCycle | None = None  # with pipelining, `cycle` is already a later request
         self._write_buffer = WriteBuffer(transport)
         self._deadline: asyncio.TimerHandle | None = self.loop.call_later(self.read_timeout, self._too_slow)
+        self._write_deadline: asyncio.TimerHandle | None = None
+        transport.set_write_buffer_limits(0)  # so that `pause_writing` is called for any bytes that the socket refuses
         self.descriptors.opened(transport, len(self.connections))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._clear_deadline()
+        if self._write_deadline:
+            self._write_deadline.cancel()
         self.descriptors.not_idle(self.transport)
         if self._answering and not self._answering.response_complete:
             # Cancel the work, which uvicorn doesn't do. An SDK that has timed out is already sending its retry.
@@ -66,6 +72,15 @@ class Connection(HttpToolsProtocol):
         self.cycle.keep_alive = False
         self._write_buffer.abort_if_caller_left()
         return True
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_deadline = self.loop.call_later(self.read_timeout, self._drop)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_deadline:
+            self._write_deadline.cancel()
 
     def on_message_begin(self) -> None:
         self._between_requests = False
@@ -136,6 +151,15 @@ class Connection(HttpToolsProtocol):
             self._cut_off(408, f"The request took over {self.read_timeout:g} s to arrive (--read-timeout).")
         else:
             self.transport.abort()
+
+    def _drop(self) -> None:
+        """Frees the response of a caller that doesn't read it."""
+        # uvloop ignores `abort` while `close` waits to send the rest. A shutdown fails that write.
+        connection = socket.socket(fileno=self.transport.get_extra_info("socket").fileno())
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+        connection.detach()
+        self.transport.abort()
 
     def _cut_off(self, status: int, message: str) -> None:
         if self._in_body:  # the app already has this request, and will log it

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 from starlette.types import Scope
 
+from fev4b_vllm.api.request_class import CLASS_HEADER
+from fev4b_vllm.api.schema import Answer
 from fev4b_vllm.http.keys import Key
 from fev4b_vllm.http.responses import error_type
 from fev4b_vllm.logs import log_event
@@ -39,6 +41,8 @@ class RequestContext:
     callers_id: str | None = None
     traceparent: str | None = None
     key: Key | None = None
+    is_bulk: bool = False
+    answers: Iterable[Answer] = ()
     problem_type: str | None = None  # why the request was invalid, such as max_tokens_exceeded
     trace: Trace = field(default_factory=Trace)
     started: float = field(default_factory=time.perf_counter)
@@ -81,6 +85,8 @@ class RequestContext:
 
     def response_headers(self) -> list[tuple[bytes, bytes]]:
         headers = {REQUEST_ID_HEADER: self.id, CALLERS_ID_HEADER: self.callers_id or self.id}
+        if self.is_bulk:
+            headers[CLASS_HEADER] = "bulk"
         if timings := self.stage_seconds:
             timings["total"] = self.seconds
             headers[TIMING_HEADER] = ", ".join(f"{name};dur={spent * 1000:.1f}" for name, spent in timings.items())
@@ -97,6 +103,7 @@ class RequestContext:
             **{f"{stage}_ms": round(spent * 1000, 1) for stage, spent in self.stage_seconds.items()},
             "error": self.problem_type or error_type(status),
             "key_name": self.key and self.key.name,
+            "class": "bulk" if self.is_bulk else None,
             "request_id": self.callers_id,
             "traceparent": self.traceparent,
             "overlay": chosen.name if chosen and chosen.adapter else None,

@@ -4,23 +4,31 @@ They read their own bodies. FastAPI's reader has no size limit, accepts duplicat
 input.
 """
 
+import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
 from fev4b_vllm.api import openai_dialect, strict_json
 from fev4b_vllm.api.answers import answer
 from fev4b_vllm.api.identity import IDENTITY_HEADER
 from fev4b_vllm.api.openai_schema import OpenAIRequest, OpenAIResponse
+from fev4b_vllm.api.request_class import CLASS_HEADER, CLASSES
 from fev4b_vllm.api.schema import DecisionRequest, DecisionResponse, Tokenized, validate_request
 from fev4b_vllm.http.body import read_body
 from fev4b_vllm.http.context import RequestContext
 from fev4b_vllm.http.openapi import error_responses, json_body
 from fev4b_vllm.http.responses import ErrorForOpenAI, ValidationErrors, json_response
 from fev4b_vllm.http.state import AppState
+from fev4b_vllm.serving.caller import Caller, Kind
 
 T = TypeVar("T")
+
+_BYTES_BESIDE_A_BODY = 16 << 10  # so that the number of short requests has a limit too
 
 _REQUEST = {
     "model": "auto",
@@ -45,6 +53,19 @@ _INVALID = (
     "Broken JSON, duplicate keys, non-finite numbers, lone surrogates, nesting past 32, a schema fault, "
     "or too many tokens (type `max_tokens_exceeded`)"
 )
+_CLASS_PARAMETER = {
+    "name": CLASS_HEADER,
+    "in": "header",
+    "description": "A bulk request waits behind interactive ones, and may wait longer.",
+    "schema": {"type": "string", "enum": list(CLASSES), "default": "interactive"},
+}
+
+
+class _Received(NamedTuple, Generic[T]):
+    content: T
+    caller: Caller
+    size: int  # of the body, in bytes
+
 
 router = APIRouter(
     responses=error_responses(411, 413, 415, 429, 500, 503)
@@ -54,18 +75,18 @@ router = APIRouter(
 
 @router.post(
     "/v1/systemone",
-    openapi_extra=json_body(DecisionRequest, _REQUEST),
+    openapi_extra=json_body(DecisionRequest, _REQUEST) | {"parameters": [_CLASS_PARAMETER]},
     response_model=DecisionResponse,
     responses={200: {"content": {"application/json": {"example": _RESPONSE}}}},
 )
 async def system_one(http: Request) -> Response:
     """Answer questions about a state. The body may have `Content-Encoding: zstd`. The example's numbers are made up."""
-    return await _decide(http, await _read(http, validate_request))
+    return await _decide(http, lambda document: (validate_request(document), None))
 
 
 @router.post(
     "/v1/decisions",
-    openapi_extra=json_body(OpenAIRequest, _OPENAI_REQUEST),
+    openapi_extra=json_body(OpenAIRequest, _OPENAI_REQUEST) | {"parameters": [_CLASS_PARAMETER]},
     response_model=OpenAIResponse,
     responses={
         400: {"model": ErrorForOpenAI, "description": "What is a 400 or a 422 on /v1/systemone"},
@@ -81,39 +102,57 @@ async def decisions(http: Request) -> Response:
         original = openai_dialect.validate(document)
         return openai_dialect.to_system_one(original), original
 
-    return await _decide(http, *await _read(http, validate))
+    return await _decide(http, validate)
 
 
 @router.post("/v1/tokenize", openapi_extra=json_body(DecisionRequest, _REQUEST), response_model=Tokenized)
 async def tokenize(http: Request) -> Response:
     """A request's prompts and token count, with no inference. Too many tokens are no error here."""
-    state, request = AppState.of(http), await _read(http, validate_request)
-    models = RequestContext.of(http.scope).models
-    return json_response(await state.run(http, lambda decider: decider.tokenize(request, state.limits, models)))
+    received = await _read(http, validate_request, "tokenize")
+    counted = await AppState.of(http).run(http, lambda decider: decider.tokenize(received.content, received.caller))
+    return json_response(counted)
 
 
-async def _read(http: Request, validate: Callable[[Any], T]) -> T:
-    state = AppState.of(http)
+def _asked_class(http: Request) -> Kind:
+    """By the header and the key. The body may still make an interactive request a bulk one."""
+    context, named = RequestContext.of(http.scope), http.headers.get(CLASS_HEADER, "interactive").strip()
+    if named not in CLASSES:
+        raise HTTPException(400, f"The header {CLASS_HEADER} must be {' or '.join(CLASSES)}.")
+    context.is_bulk = named == "bulk" or bool(context.key and context.key.bulk)
+    return "bulk" if context.is_bulk else "interactive"
+
+
+async def _read(http: Request, validate: Callable[[Any], T], kind: Kind) -> _Received[T]:
+    state, context = AppState.of(http), RequestContext.of(http.scope)
     state.decider.require_ready()
-    body = await read_body(http, state.uploads)
+    caller_at = partial(Caller, kind, context.key.name if context.key else "", context.models, state.limits)
+    body = await read_body(http, caller_at(), state.uploads)
+    caller = caller_at(asyncio.get_running_loop().time())  # the upload had --read-timeout instead
 
     def parse() -> T:
         document = strict_json.loads(body)
         if openai_dialect.is_system_one(document):
-            RequestContext.of(http.scope).speaks_openai = False
+            context.speaks_openai = False
         # Count the questions first, because validating 1 MiB of them would hold up other requests.
         questions = document.get("questions") if isinstance(document, dict) else None
         if isinstance(questions, dict | list):
             state.decider.check_question_count(len(questions))
         return validate(document)
 
-    return await state.parsers.run(len(body), parse, may_refuse=True)
+    return _Received(await state.parsers.run(caller, len(body), parse), caller, len(body))
 
 
-async def _decide(http: Request, request: DecisionRequest, original: OpenAIRequest | None = None) -> Response:
+async def _decide(http: Request, validate: Callable[[Any], tuple[DecisionRequest, OpenAIRequest | None]]) -> Response:
     state, context = AppState.of(http), RequestContext.of(http.scope)
-    trace = context.trace
-    response = await state.run(http, lambda decider: decider.decide(request, trace, state.limits, context.models))
-    assert trace.chosen  # the version that answered; by now its name may stand for another
+    (request, original), caller, size = await _read(http, validate, _asked_class(http))
+    if request.priority:
+        caller, context.is_bulk = replace(caller, kind="bulk"), True
+
+    # The engine's speed limits how many interactive requests wait. Bulk ones wait whatever is ahead of them.
+    with state.bulk_bodies.hold(caller, size + _BYTES_BESIDE_A_BODY) if caller.is_bulk else nullcontext():
+        response = await state.run(http, lambda decider: decider.decide(request, caller, context.trace))
+    context.answers = response["answers"].values()
+    chosen = context.trace.chosen
+    assert chosen  # the version that answered; by now its name may stand for another
     body = openai_dialect.from_system_one(original, response) if original else response
-    return json_response(body, headers={IDENTITY_HEADER: trace.chosen.identity.digest})
+    return json_response(body, headers={IDENTITY_HEADER: chosen.identity.digest})

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from fev4b_vllm.http.context import STAGES, RequestContext
+from fev4b_vllm.http.drift import TopProbabilities
 from fev4b_vllm.http.keys import Keys
 from fev4b_vllm.http.state import AppState
 from fev4b_vllm.serving.admission import Admission
@@ -33,6 +34,10 @@ class Metrics:
         self._requests = Counter("fev_requests", "Requests answered", ["route", "status"], registry=registry)
         self._tokens = Counter("fev_input_tokens", "Tokens of successful decisions", registry=registry)
         self._total = Histogram("fev_request_seconds", "Successful decisions", buckets=_SECONDS, registry=registry)
+        self._interactive = Histogram(
+            "fev_interactive_request_seconds", "The same without bulk ones", buckets=_SECONDS, registry=registry
+        )
+        self._bulk_requests = Counter("fev_bulk_requests", "Bulk requests answered", ["status"], registry=registry)
         stages = Histogram("fev_stage_seconds", "Time in each stage", ["stage"], buckets=_SECONDS, registry=registry)
         self._stages = {stage: stages.labels(stage) for stage in STAGES}
         self._key_requests = Counter(
@@ -43,6 +48,8 @@ class Metrics:
             "fev_model_requests", "Decisions asked of each model", ["model", "status"], registry=registry
         )
         self._model_tokens = Counter("fev_model_input_tokens", "Tokens answered by each", ["model"], registry=registry)
+        self._top_probabilities = TopProbabilities()
+        registry.register(self._top_probabilities)
 
         def gauge(name: str, description: str, read: Callable[[], float]) -> None:
             Gauge(name, description, registry=registry).set_function(read)
@@ -55,6 +62,7 @@ class Metrics:
             gauge(name, description, present_value)
 
         queue_gauge("fev_queue_requests", "Requests waiting for the engine", lambda queue: queue.waiting)
+        queue_gauge("fev_queue_bulk_requests", "The bulk ones among them", lambda queue: queue.bulk_waiting)
         queue_gauge("fev_running_requests", "Requests in the engine", lambda queue: queue.running)
         queue_gauge("fev_queue_tokens", "Tokens waiting or in the engine", lambda queue: queue.tokens)
         queue_gauge("fev_tokens_per_second", "The engine's recent speed", lambda queue: queue.speed.tokens_per_second)
@@ -79,13 +87,19 @@ class Metrics:
         answered_tokens = context.trace.tokens if status == 200 else 0
         if answered_tokens:
             self._tokens.inc(answered_tokens)
-            self._total.observe(context.seconds)
+            seconds = context.seconds
+            self._total.observe(seconds)
+            if not context.is_bulk:
+                self._interactive.observe(seconds)
+        if context.is_bulk:
+            self._bulk_requests.labels(status).inc()
         if context.key:
             self._key_requests.labels(context.key.name, context.route, status).inc()
             self._key_tokens.labels(context.key.name).inc(answered_tokens)
         if chosen := context.trace.chosen:
             self._model_requests.labels(chosen.name, status).inc()
             self._model_tokens.labels(chosen.name).inc(answered_tokens)
+            self._top_probabilities.observe(chosen.name, context.answers)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

@@ -14,13 +14,22 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fev4b_vllm.api.identity import IDENTITY_HEADER
+from fev4b_vllm.api.request_class import CLASS_HEADER
 from fev4b_vllm.errors import InvalidRequest
 from fev4b_vllm.http.access import PROBES, Access
 from fev4b_vllm.http.context import CALLERS_ID_HEADER, REQUEST_ID_HEADER, TIMING_HEADER, RequestContext
 from fev4b_vllm.http.metrics import Metrics
 from fev4b_vllm.http.responses import CALLER_LEFT, error_response
 
-_EXPOSED = (REQUEST_ID_HEADER, CALLERS_ID_HEADER, TIMING_HEADER, IDENTITY_HEADER, "retry-after", "retry-after-ms")
+_EXPOSED = (
+    REQUEST_ID_HEADER,
+    CALLERS_ID_HEADER,
+    TIMING_HEADER,
+    IDENTITY_HEADER,
+    CLASS_HEADER,
+    "retry-after",
+    "retry-after-ms",
+)
 _ROUTINE = (*PROBES, "/metrics", "/playground/")  # logged only when they fail
 _OFF_BY_V1 = re.compile(r"(/v1/v1)?/(systemone|decisions|tokenize|models)")
 _NO_ROUTE = {404: "Unknown path. Try POST /v1/systemone.", 405: "Wrong method for this path."}

@@ -25,7 +25,7 @@ def create_app(
 ) -> FastAPI:
     """The System One API as a FastAPI app, to run under any ASGI server or to mount in another app.
 
-    The keywords say when HTTP callers get a 429. Calls to `fev` from Python share their queue, and are never refused.
+    The keywords say when HTTP callers get a 429. Calls to `fev` from Python share the engine, and are never refused.
     The app asks for a key only if FEV_API_KEY is set. It doesn't close `fev`.
     """
     limits = QueueSettings(queue_timeout=queue_timeout, max_queued_requests=max_queued_requests)

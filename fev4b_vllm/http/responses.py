@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 CALLER_LEFT = 499  # nginx's status for a caller that disconnected; it appears only in logs and metrics
 
 ERRORS = {
-    400: ("bad_request", "Malformed HTTP, broken zstd, or a body that is cut short"),
+    400: ("bad_request", "Malformed HTTP, an unknown x-fev-class, broken zstd, or a body that is cut short"),
     401: ("authentication_error", "The bearer key is missing or wrong"),
     403: ("permission_error", "A foreign Host header on a keyless loopback server, or a foreign site's preflight"),
     404: ("not_found", "Unknown path"),

@@ -13,6 +13,7 @@ from fev4b_vllm.settings import QueueSettings
 T = TypeVar("T")
 
 _UPLOAD_BYTES = 32 << 20
+_BULK_BYTES = 32 << 20
 
 
 class AppState:
@@ -20,6 +21,7 @@ class AppState:
         self.limits = limits
         self.loaded: Decider | None = None  # the server listens before it has a model, as a download takes minutes
         self.uploads = ByteBudget(_UPLOAD_BYTES)
+        self.bulk_bodies = ByteBudget(_BULK_BYTES, "Too many bulk requests are waiting.")
         self.parsers = Offloader()
 
     @staticmethod

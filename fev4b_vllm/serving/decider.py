@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +19,7 @@ from fev4b_vllm.model.spec import Model
 from fev4b_vllm.prompt import Prompt
 from fev4b_vllm.prompt.builders import builder_for
 from fev4b_vllm.serving.admission import Admission
+from fev4b_vllm.serving.caller import SOLE_CALLER, Caller
 from fev4b_vllm.serving.offload import Offloader
 from fev4b_vllm.serving.overlay_dir import OverlayDir
 from fev4b_vllm.serving.prior_bias import PriorBiases
@@ -43,7 +43,7 @@ class Trace:
 
 
 class Decider:
-    """A request with `limits` is refused if it can't be answered soon. One without waits."""
+    """A caller with `limits` is refused if it can't be answered soon. One without waits."""
 
     def __init__(self, model: Model, settings: ModelSettings, engine: Engine, queue: QueueSettings | None) -> None:
         self.model = model
@@ -100,27 +100,24 @@ class Decider:
         return self.info, self.admission
 
     async def decide(
-        self,
-        request: DecisionRequest,
-        trace: Trace | None = None,
-        limits: QueueSettings | None = None,
-        models: Set[str] | None = None,
+        self, request: DecisionRequest, caller: Caller = SOLE_CALLER, trace: Trace | None = None
     ) -> DecisionResponse:
         info, admission = self.require_ready()
         trace = trace or Trace()
-        chosen = trace.chosen = self._check(request, models)
+        chosen = trace.chosen = self._check(request, caller)
         self.unanswered += 1
         try:
-            with chosen.in_use():
-                async with self._biases.correction(request) as (blanks, correct):
+            with chosen.in_use(), admission.place(caller):
+                accepted = time.perf_counter()
+                async with self._biases.correction(request, caller) as (blanks, correct):
                     received = time.perf_counter()
                     size = sum(map(self._encoder.text_size, [request, *blanks]))
                     encode = partial(self._encode, request, blanks, chosen.adapter, info.max_prompt_tokens)
-                    own, of_blanks = await self._offloader.run(size, encode, may_refuse=limits is not None)
+                    own, of_blanks = await self._offloader.run(caller, size, encode)
                     prompts = [*own, *(prompt for _, each in of_blanks for prompt in each)]
                     trace.tokens, trace.tokenize = _tokens(prompts), time.perf_counter() - received
 
-                    in_order = iter(await self._score(prompts, admission, limits, trace))
+                    in_order = iter(await self._score(prompts, admission, caller, trace, received - accepted))
                     logits = [next(in_order) for _ in request.questions]
                     blank_logits = [{name: next(in_order) for name in blank.questions} for blank, _ in of_blanks]
                     return _respond(request, chosen, correct(logits, blank_logits), own)
@@ -129,16 +126,11 @@ class Decider:
             if not self.unanswered:
                 self._idle.set()
 
-    async def tokenize(
-        self, request: DecisionRequest, limits: QueueSettings | None = None, models: Set[str] | None = None
-    ) -> Tokenized:
+    async def tokenize(self, request: DecisionRequest, caller: Caller = SOLE_CALLER) -> Tokenized:
         info, _ = self.require_ready()
-        self._check(request, models)
-        return await self._offloader.run(
-            self._encoder.text_size(request),
-            lambda: self._encoder.tokenize(request, info.max_prompt_tokens),
-            may_refuse=limits is not None,
-        )
+        self._check(request, caller)
+        count = partial(self._encoder.tokenize, request, info.max_prompt_tokens)
+        return await self._offloader.run(caller, self._encoder.text_size(request), count)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the accepted ones."""
@@ -159,9 +151,9 @@ class Decider:
         await self.drain()
         self._offloader.close()
 
-    def _check(self, request: DecisionRequest, models: Set[str] | None) -> ServedModel:
+    def _check(self, request: DecisionRequest, caller: Caller) -> ServedModel:
         """Refuses what it can without tokenizing, and returns the model that the request chooses."""
-        chosen = self.registry.find(request.model, models)
+        chosen = self.registry.find(request.model, caller.models)
         self.check_question_count(len(request.questions))
         return chosen
 
@@ -176,14 +168,14 @@ class Decider:
         return own, of_blanks
 
     async def _score(
-        self, prompts: list[Prompt], admission: Admission, limits: QueueSettings | None, trace: Trace
+        self, prompts: list[Prompt], admission: Admission, caller: Caller, trace: Trace, waited_for_bias: float
     ) -> Logits:
         queued = time.perf_counter()
         try:
-            async with admission.turn(trace.tokens, limits):
+            async with admission.turn(caller, trace.tokens, len(prompts)) as replica:
                 dispatched = time.perf_counter()
-                trace.queue = dispatched - queued
-                scored = await self._engine.score(prompts)
+                trace.queue = dispatched - queued + waited_for_bias
+                scored = await self._engine.score(prompts, replica)
                 trace.inference = time.perf_counter() - dispatched
         except InferenceError:
             if self._closed_on_purpose:

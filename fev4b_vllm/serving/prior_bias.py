@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from fev4b_vllm.api.schema import Choice, DecisionRequest, Noul, Question
 from fev4b_vllm.engine.interface import Logits
 from fev4b_vllm.model.spec import ChatModel, Model
+from fev4b_vllm.serving.caller import Caller, Flow
 from fev4b_vllm.settings import ModelSettings
 
 # With the empty state alone, 11 of 60 trial nouls still gave nearly every message one answer. With these, 2 did.
@@ -30,32 +31,38 @@ class PriorBiases:
         self._corrects_choices = not settings.keep_choice_lean
         self._separate = model.prompt_format.question_mode(settings) == "separate"
         self._known: OrderedDict[bytes, Logits] = OrderedDict()
-        self._being_learnt: dict[bytes, asyncio.Event] = {}
+        self._being_learnt: dict[tuple[bytes, Flow], asyncio.Event] = {}
 
     @asynccontextmanager
-    async def correction(self, request: DecisionRequest) -> AsyncIterator[tuple[list[DecisionRequest], Correct]]:
+    async def correction(
+        self, request: DecisionRequest, caller: Caller
+    ) -> AsyncIterator[tuple[list[DecisionRequest], Correct]]:
         """Gives the blank requests to score along with this one, if its bias isn't known yet, and the correction.
 
-        While one request measures a bias, others with the same questions wait for it, but only once.
+        While one request measures a bias, others of its flow with the same questions wait for it, but only once.
+        Other flows measure it themselves, because that request's turn may come long after theirs.
         """
         if not (self.enabled and any(map(self._corrects, request.questions.values()))):
             yield [], lambda logits, _: logits
             return
         key = hashlib.sha256(to_json([vars(question) for question in request.questions.values()])).digest()
-        if key in self._being_learnt:
-            await self._being_learnt[key].wait()
+        if earlier := self._being_learnt.get((key, caller.flow)):
+            try:
+                await asyncio.wait_for(earlier.wait(), caller.seconds_left())
+            except TimeoutError:
+                raise caller.too_late() from None
         if known := self._known.get(key):
             self._known.move_to_end(key)
             yield [], lambda logits, _: _subtract(logits, known)
             return
-        attempt = self._being_learnt.setdefault(key, asyncio.Event())
+        attempt = self._being_learnt.setdefault((key, caller.flow), asyncio.Event())
         try:
             blanks = self._blank_requests(request)
             yield blanks, lambda logits, of_blanks: _subtract(logits, self._learn(key, request, of_blanks))
         finally:
             attempt.set()
-            if self._being_learnt.get(key) is attempt:
-                del self._being_learnt[key]
+            if self._being_learnt.get((key, caller.flow)) is attempt:
+                del self._being_learnt[key, caller.flow]
 
     def _corrects(self, question: Question) -> bool:
         """Never a score: in trials, that made it worse."""

@@ -1,4 +1,4 @@
-"""An HTTP client for a System One server. It sends the API key, and retries transient errors."""
+"""An HTTP client for a System One server. It sends the API key, marks its work as bulk, and retries."""
 
 import asyncio
 import ipaddress
@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 
 from fev4b_vllm.api import strict_json
+from fev4b_vllm.api.request_class import CLASS_HEADER
 from fev4b_vllm.errors import InputError, InvalidRequest
 from fev4b_vllm.tools.table import printable
 
@@ -41,6 +42,11 @@ class Reply:
     @property
     def may_pass(self) -> bool:
         return self.status in (None, 408, 409, 425, 429) or (self.status or 0) >= 500
+
+    @property
+    def is_queue_full(self) -> bool:
+        """Our server says so only while it works, and it starves no bulk job. Another's 429 may be a spent quota."""
+        return self.status == 429 and self.headers.get(CLASS_HEADER) == "bulk"
 
     @property
     def detail(self) -> Any:
@@ -72,7 +78,7 @@ class Client:
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{self.key_variable} holds a character that no key has.")
         self._address = address
-        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        self._headers = {CLASS_HEADER: "bulk"} | ({"authorization": f"Bearer {key}"} if key else {})
         self._tls, self._cookies = httpx.create_ssl_context(), CookieJar()
         # Each call in flight has its own client, because httpx's pool costs each call the square of its connections.
         self._idle = [self._new_client()]
@@ -85,14 +91,14 @@ class Client:
         while True:
             answers_before = self._answers
             reply = await self._send_once(path, body)
-            if not (reply.may_pass and waits):
+            if not (reply.is_queue_full or (reply.may_pass and waits)):
                 self._answers += reply.is_success and body is not None
                 return reply
             others = set(self._in_flight)
-            await asyncio.sleep(_asked_wait(reply) or waits[0] * random.uniform(0.75, 1))
+            await asyncio.sleep(_asked_wait(reply) or (waits or WAITS)[0] * random.uniform(0.75, 1))
             works_for_us = self._answers > answers_before or not others.isdisjoint(self._in_flight)
             is_full_of_our_own = reply.status == 429 and works_for_us
-            waits = list(WAITS) if is_full_of_our_own else waits[1:]
+            waits = list(WAITS) if reply.is_queue_full or is_full_of_our_own else waits[1:]
 
     async def aclose(self) -> None:
         for client in self._idle:  # all of them, since every call has ended or been cancelled by now
