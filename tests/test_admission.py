@@ -10,8 +10,9 @@ import pytest
 from fev4b_vllm.engine.interface import EngineInfo
 from fev4b_vllm.errors import Overloaded
 from fev4b_vllm.serving.admission import Admission
+from fev4b_vllm.serving.caller import Caller
 from fev4b_vllm.settings import QueueSettings
-from tests.support.fake_device import FakeDevice
+from tests.support.fake_device import FakeDevice, FakeReplicas
 
 SDK_SECONDS = 10
 
@@ -42,31 +43,51 @@ class Call:
 
 
 class Machine:
-    def __init__(self, at_warm_up, speed, **limits):
-        self.speed = speed
-        self.admission = Admission(EngineInfo("fake", at_warm_up, 16384))
-        self.limits = QueueSettings(**limits)
-        self.device = FakeDevice(lambda: self.speed)
+    def __init__(self, at_warm_up, speed, limits=None, replicas=1, **timing):
+        self.speed = speed  # of each replica
+        self.admission = Admission(EngineInfo("fake", at_warm_up, 16384, replicas))
+        self.limits = limits or QueueSettings()
+        self.replicas = FakeReplicas([FakeDevice(lambda: self.speed, **timing) for _ in range(replicas)])
         self.clock = asyncio.get_running_loop().time
 
-    async def call(self, tokens, patience=SDK_SECONDS):
+    def caller(self, kind="interactive", name=""):
+        return Caller(kind, name, limits=self.limits, arrived=self.clock())
+
+    async def run(self, caller, tokens):
+        with self.admission.place(caller):
+            async with self.admission.turn(caller, tokens) as replica:
+                await self.replicas.run(tokens, replica)
+
+    async def call(self, tokens, patience=SDK_SECONDS, **who):
         sent, outcome = self.clock(), "answered"
         try:
-            async with asyncio.timeout(patience), self.admission.turn(tokens, self.limits):
-                await self.device.run(tokens)
+            async with asyncio.timeout(patience):
+                await self.run(self.caller(**who), tokens)
         except Overloaded:
             outcome = "refused"
         except TimeoutError:
             outcome = "gave up"
         return Call(tokens, outcome, sent, self.clock())
 
+    async def job(self, name, tokens, concurrency, seconds):
+        """Like `batch`, it sends a new row after an answer, and waits a second after a refusal."""
+        end, calls = self.clock() + seconds, []
+
+        async def worker():
+            while self.clock() < end:
+                calls.append(await self.call(tokens, patience=None, kind="bulk", name=name))
+                await asyncio.sleep(1 if calls[-1].outcome == "refused" else 0.002)
+
+        await asyncio.gather(*(worker() for _ in range(concurrency)))
+        return calls
+
     async def burst(self, *sizes):
         return [call.outcome for call in await asyncio.gather(*map(self.call, sizes))]
 
-    async def arrivals(self, tokens, per_second, seconds):
+    async def arrivals(self, tokens, per_second, seconds, **who):
         rng, end, calls = random.Random(tokens), self.clock() + seconds, []
         while self.clock() < end:
-            calls.append(asyncio.create_task(self.call(tokens)))
+            calls.append(asyncio.create_task(self.call(tokens, **who)))
             await asyncio.sleep(rng.expovariate(per_second))
         return calls
 
@@ -159,11 +180,10 @@ def test_steady_clients_within_the_timeout_are_never_refused():
 
 def test_a_request_without_limits_waits_beside_those_that_are_refused():
     async def scenario():
-        machine = Machine(100, 100, max_queued_requests=50)
+        machine = Machine(100, 100, QueueSettings(max_queued_requests=50))
 
         async def wait_patiently():
-            async with machine.admission.turn(100, None):
-                await machine.device.run(100)
+            await machine.run(Caller(), 100)
             return machine.clock()
 
         patient = asyncio.gather(*(wait_patiently() for _ in range(60)))
@@ -177,13 +197,16 @@ def test_a_request_without_limits_waits_beside_those_that_are_refused():
 
 def test_the_books_balance_under_random_arrivals_and_cancellations():
     async def scenario():
-        rng, machine, calls = random.Random(0), Machine(3000, 3000, max_queued_requests=20, queue_timeout=3), []
+        limits = QueueSettings(max_queued_requests=10, queue_timeout=3, bulk_queue_timeout=2)
+        rng, machine, calls = random.Random(0), Machine(3000, 1500, limits, replicas=2), []
         admission = machine.admission
         for _ in range(2000):
-            calls.append(asyncio.create_task(machine.call(rng.choice([10, 300, 5000]), patience=rng.uniform(0, 5))))
+            who = {"kind": rng.choice(["interactive", "bulk"]), "name": rng.choice("abc")}
+            calls.append(asyncio.create_task(machine.call(rng.choice([10, 300, 5000]), rng.uniform(0, 5), **who)))
             await asyncio.sleep(rng.choice([0, 0, 0.2]))
             assert admission.waiting + admission.running <= 20
         assert {call.outcome for call in await asyncio.gather(*calls)} == {"answered", "refused", "gave up"}
         assert (admission.waiting, admission.running, admission.tokens) == (0, 0, 0)
+        assert (await machine.call(5000, kind="bulk")).outcome == "answered"
 
     simulate(scenario)

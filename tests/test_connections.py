@@ -4,6 +4,7 @@ import json
 import resource
 import select
 import socket
+from http.client import IncompleteRead
 
 import pytest
 import zstandard
@@ -202,6 +203,33 @@ def test_tricklers_are_cut_off(start_app):
         connection = server.connect(opening)
         assert read_response(connection).status_code == code
         trickle(connection, rest)
+
+
+@pytest.mark.parametrize("headers", ["", "Connection: close\r\n"], ids=["kept alive", "closing"])
+def test_a_caller_that_stops_reading_is_dropped(start_app, headers):
+    server = start_app("--read-timeout", 1)
+    message = post_bytes(noul_request("~" * 200_000), headers=headers).replace(b"systemone", b"tokenize", 1)
+
+    def ask_for_more_than_the_sockets_hold():
+        connection = server.connect()
+        (ours,) = wait_for(lambda: list(server.uvicorn.server_state.connections))
+        ours.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        connection.sendall(message)
+        wait_for(lambda: ours.flow.write_paused or ours not in server.uvicorn.server_state.connections)
+        return connection
+
+    with ask_for_more_than_the_sockets_hold() as reading:
+        assert read_response(reading).json()["input_tokens"] > 200_000
+        if not headers:
+            outlast_the_read_timeout(server)
+            reading.sendall(post_bytes(noul_request()))
+            assert read_response(reading).status_code == 200
+    wait_for(lambda: not server.uvicorn.server_state.connections)
+
+    with ask_for_more_than_the_sockets_hold() as not_reading:
+        wait_for(lambda: not server.uvicorn.server_state.connections)
+        with pytest.raises(IncompleteRead):
+            read_response(not_reading)
 
 
 def test_an_idle_connection_outlives_the_read_timeout_and_a_proxys_idle_time(start_app):

@@ -151,7 +151,7 @@ def test_overload_gets_429_while_python_callers_wait(fev, serve, engine, limits,
     assert server.decide(noul_request()) == expected
 
 
-def test_a_flood_of_huge_requests_is_bounded_for_http_callers_only(fev, serve, monkeypatch):
+def test_a_flood_of_huge_requests_from_python_waits_and_gets_no_http_caller_refused(fev, serve, monkeypatch):
     server = serve(mounted(create_app(fev)))
     encoder, tokenizing = fev._decider._encoder, threading.Event()
     encode = encoder.encode
@@ -166,11 +166,27 @@ def test_a_flood_of_huge_requests_is_bounded_for_http_callers_only(fev, serve, m
         try:
             many = threads.submit(list, fev.decide_many([huge] * 12))
             wait_for(lambda: fev._decider.unanswered == 12)
-            refused = server.post(huge)
+            accepted = server.begin(huge)
+            wait_for(lambda: fev._decider.unanswered == 13)
         finally:
             tokenizing.set()
-        assert refused.status_code == 429 and "large requests" in refused.text
+        assert read_response(accepted).status_code == 200
         assert [[*response["answers"]] for response in many.result()] == [["q"]] * 12
+
+
+def test_other_calls_go_ahead_of_decide_many(fev, serve, engine):
+    server, long = serve(mounted(create_app(fev, queue_timeout=600))), noul_request("~" * 16_000)
+    engine.hold()
+    with ThreadPoolExecutor() as threads:
+        try:
+            many = threads.submit(list, fev.decide_many([long] * 25))  # more than the engine takes at once
+            server.wait_accepted(25)
+            live, one = server.begin(noul_request()), threads.submit(fev.decide, noul_request())
+            server.wait_accepted(27)
+        finally:
+            engine.release()
+        assert read_response(live).json() == one.result() and len(many.result()) == 25
+    assert engine.started[-1] > 16_000
 
 
 def test_closing_the_model_refuses_accepted_and_later_requests(fev, serve, engine):

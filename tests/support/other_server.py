@@ -24,7 +24,7 @@ def answer_to(state, question, model=""):
 class OtherServer:
     def __init__(self):
         self.name, self.description = "other", "first adapter"
-        self.requests, self.keys, self.cookies = [], set(), set()
+        self.requests, self.keys, self.cookies, self.classes = [], set(), set(), set()
         self.fault = lambda request: None  # or a status, or "drop"
         self.answer = lambda request, question: answer_to(request["state"], question, self.description)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -55,6 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
         owner, request = self.server.owner, json.loads(self.rfile.read(int(self.headers["content-length"])))
         owner.requests.append(request)
         owner.cookies.add(self.headers["cookie"])
+        owner.classes.add(self.headers["x-fev-class"])
         if (fault := owner.fault(request)) is None:
             answers = {name: owner.answer(request, question) for name, question in request["questions"].items()}
             self.reply(200, {"model": owner.name, "answers": answers, "usage": {"input_tokens": 1, "output_tokens": 0}})

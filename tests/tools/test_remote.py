@@ -2,6 +2,7 @@ import asyncio
 import signal
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -94,6 +95,34 @@ def test_a_full_server_is_waited_for(start_fake, tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", random_requests(40))
     assert tool("batch", path, "--output", tmp_path / "out.jsonl", "--url", server.url) == 0
     assert "status=429" in server.log
+
+
+def test_the_tools_mark_their_requests_as_bulk(other, tmp_path):
+    rows = numbered(tmp_path, 2)
+    for command in (["batch", "--output", tmp_path / "out.jsonl"], ["eval"], ["compare", "--against", other.url]):
+        other.classes.clear()
+        assert tool(*command, rows, "--url", other.url) == 0
+        assert other.classes == {"bulk"}
+
+
+@pytest.mark.parametrize(("engine_dies", "status"), [(False, 0), (True, 3)])
+def test_a_job_waits_behind_anothers_work_while_the_server_lives(
+    start_fake, engine, impatient, tmp_path, engine_dies, status
+):
+    server, output = start_fake("--max-queued-requests", 1), tmp_path / "out.jsonl"
+    engine.hold()
+    with server.begin(noul_request() | {"priority": 1}), ThreadPoolExecutor() as threads:
+        server.wait_accepted(1)
+        flags = ("--output", output, "--url", server.url, "--concurrency", 1)
+        job = threads.submit(tool, "batch", numbered(tmp_path, 2), *flags)
+        try:
+            wait_for(lambda: server.log.count("status=429") > 8 or job.done())
+            assert not job.done()
+            if engine_dies:
+                server.children[0].kill()
+        finally:
+            engine.release()
+        assert job.result(60) == status
 
 
 def test_429s_are_waited_out_behind_one_slow_row_of_our_own(other, impatient, tmp_path):
