@@ -257,7 +257,7 @@ def test_head_works_wherever_get_does(app, path):
 
 
 def test_an_unexpected_error_is_json_and_its_text_is_not_logged(app, monkeypatch):
-    def fail(name):
+    def fail(name, allowed):
         raise RuntimeError(name)
 
     monkeypatch.setattr(app.decider.registry, "find", fail)

@@ -7,7 +7,6 @@ input.
 import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -146,7 +145,7 @@ async def _decide(http: Request, validate: Callable[[Any], tuple[DecisionRequest
     state, context = AppState.of(http), RequestContext.of(http.scope)
     (request, original), caller, size = await _read(http, validate, _asked_class(http))
     if request.priority:
-        caller, context.is_bulk = replace(caller, kind="bulk"), True
+        caller, context.is_bulk = caller._replace(kind="bulk"), True
 
     # The engine's speed limits how many interactive requests wait. Bulk ones wait whatever is ahead of them.
     with state.bulk_bodies.hold(caller, size + _BYTES_BESIDE_A_BODY) if caller.is_bulk else nullcontext():

@@ -3,8 +3,7 @@
 import asyncio
 import math
 from collections.abc import Set
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fev4b_vllm.errors import Overloaded
 from fev4b_vllm.settings import QueueSettings
@@ -14,8 +13,7 @@ Kind = Literal["interactive", "bulk", "tokenize"]
 Flow = tuple[Kind, str]
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(NamedTuple):
     kind: Kind = "interactive"
     name: str = ""  # of its key. All callers without one share a flow.
     models: Set[str] | None = None  # the only ones that it may use
