@@ -142,7 +142,9 @@ def unanswered(calls: list[Call], targets: Targets, case: str) -> str:
 async def beside_one_job(bench: Bench, device: Device, row_tokens: int, targets: Targets, case: str) -> list[Any]:
     row_seconds = math.hypot(row_tokens / device.timing.speed, device.timing.floor)
     seconds = max(SECONDS, 40 / device.calls_per_second)
-    with bench.job("a", row_tokens, JOBS["a"][1], 1.5 * seconds):
+    # The default of 16 short rows at a time can't saturate a GPU, even with no one else there.
+    concurrency = max(16, math.ceil(0.25 * device.timing.speed / row_tokens))
+    with bench.job("a", row_tokens, concurrency, 1.5 * seconds):
         started = time.time()
         await asyncio.sleep(seconds / 2)
         shared = time.time()
@@ -160,8 +162,8 @@ async def beside_one_job(bench: Bench, device: Device, row_tokens: int, targets:
         alone.p99_ms,
         targets.check(rise <= limit, f"{rise:,.0f} ({limit:,.0f})", f"{case}: the rise of p99 in ms, and its limit"),
         1000 * first.elapsed.total_seconds() if first.is_success else first.status_code,
-        f"{bench.share_of_capacity(started, shared):.0%}",
-        targets.check(busy > 0.9, f"{busy:.0%}", f"{case}: share of the capacity"),
+        f"{bench.share_of_capacity(started, shared):.1%}",
+        targets.check(busy > 0.9, f"{busy:.1%}", f"{case}: share of the capacity"),
     ]
 
 
