@@ -50,7 +50,7 @@ DEVICES = {
     "two-cpus": Device(Timing(500, 0.05, replicas=2), 1, (600,)),
     "small-gpu": Device(Timing(8000, 0.03, overlaps=True), 4, (150, 4000)),
 }
-USUAL_DEVICES = [name for name in DEVICES if name != "small-gpu"]  # that one misses a target, as the docs say
+USUAL_DEVICES = [name for name in DEVICES if name != "small-gpu"]  # far from the targets, as the docs say
 
 
 def message(key: str, request: Any) -> bytes:
