@@ -41,6 +41,7 @@ class OneModel(OpenAIModel, ModelCard):
 
 class ModelList(TypedDict):
     models: list[ModelCard]
+    takes_overlays: bool  # even if it has none just now, or none for this key
     object: Literal["list"]
     data: list[OpenAIModel]
 
@@ -50,7 +51,7 @@ async def list_models(http: Request) -> dict[str, Any]:
     """The served models that the caller's key may use, the default first."""
     decider, allowed = AppState.of(http).decider, RequestContext.of(http.scope).models
     models = [_describe(entry, decider.model.release_date) for entry in decider.registry.visible(allowed)]
-    return {"models": models, "object": "list", "data": models}
+    return {"models": models, "takes_overlays": decider.model.slots > 1, "object": "list", "data": models}
 
 
 @router.get(

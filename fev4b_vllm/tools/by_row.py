@@ -7,22 +7,23 @@ from fev4b_vllm.api.schema import DecisionRequest
 from fev4b_vllm.errors import InputError
 from fev4b_vllm.tools.target import Response, Target
 
-Aliases = Mapping[str, Sequence[str]]  # keyed by each served model's primary name, the default model first
+Aliases = Mapping[str, Sequence[str]]  # keyed by each served model's primary name
 
 
 def models_asked_for(asked: Iterable[str | None], served: Aliases) -> dict[str | None, str]:
     """Maps each name that a row gives, which may be an alias, to the served model's primary name."""
-    own_names: dict[str | None, str] = {None: next(iter(served))}
-    own_names |= {alias: name for name, aliases in served.items() for alias in (name, *aliases)}
-    found = {}
-    for name in asked:
-        if name not in own_names:
-            raise InputError(
-                f"A row's `model` is {name!r}, and the models here are {', '.join(served)}. "
-                "Correct it, or give --model NAME to ask one model about every row."
-            )
-        found[name] = own_names[name]
-    return found or {None: own_names[None]}
+    own_names = {alias: name for name, aliases in served.items() for alias in (name, *aliases)}
+
+    def own_name(name: str | None) -> str:
+        if found := own_names.get("auto" if name is None else name):
+            return found
+        cause = "This key may not use the default model" if name is None else f"A row's `model` is {name!r}"
+        raise InputError(
+            f"{cause}, and the models here are {', '.join(served) or 'none'}. "
+            "Correct it, or give --model NAME to ask one model about every row."
+        )
+
+    return {name: own_name(name) for name in asked} or {None: own_name(None)}
 
 
 def target_for_rows(own_names: Mapping[str | None, str], targets: Mapping[str, Target]) -> Target:

@@ -38,6 +38,7 @@ class _Card(BaseModel):
 
 class _Listing(BaseModel):
     models: list[_Card]
+    takes_overlays: Any = False
 
 
 @asynccontextmanager
@@ -53,7 +54,7 @@ async def remote(
 async def _target(client: Client, url: str, model: str | None, asked: Iterable[str | None]) -> Target:
     target = _Remote(client, url, model)
     cards = await target.started_cards()
-    if model is not None or not _has_overlays(cards):
+    if model is not None or not (target.takes_overlays or _has_overlays(cards)):
         return target.identified_by(cards)
     own_names = models_asked_for(asked, {card.name: card.aliases for card in cards})
     targets = {name: _Remote(client, url, name).identified_by(cards) for name in own_names.values()}
@@ -71,6 +72,7 @@ class _Remote:
         self._client = client
         self._url = url
         self._wanted = model
+        self.takes_overlays = False  # if so, the one model that it lists just now mustn't answer for another
         self._signature: str | None = None  # the identity digest, which our servers send with each answer
         self._has_unsigned_answers = False
         self._has_changed = False
@@ -142,9 +144,11 @@ class _Remote:
         if reply.status not in (200, 404, 405):
             raise self._lost(reply)
         try:
-            return _Listing.model_validate(reply.document).models
+            listing = _Listing.model_validate(reply.document)
         except ValidationError:
             return []  # a server needn't have the listing, or may give it another shape
+        self.takes_overlays = listing.takes_overlays is True
+        return listing.models
 
     def _changed(self) -> TargetLost:
         self._has_changed = True

@@ -140,3 +140,21 @@ def test_a_run_does_not_resume_if_one_of_its_overlays_has_changed(start_fake, se
     used_changed = start_fake(*overlay_flags(overlays | {"support": overlays["legal"]}))
     assert tool(*arguments, used_changed.url) == 2
     assert "the model changed" in capsys.readouterr().err
+
+
+def test_no_other_model_answers_for_an_overlay_that_is_not_served_yet(start_fake, rows, tmp_path, capsys):
+    (tmp_path / "empty").mkdir()
+    server = start_fake("--overlay-dir", tmp_path / "empty")
+    assert tool("batch", rows, "--url", server.url, "--output", tmp_path / "out.jsonl") == 2
+    assert "A row's `model` is 'legal', and the models here are fev-4b" in capsys.readouterr().err
+
+
+def test_a_key_without_the_default_model_must_choose(start_fake, overlays, tmp_path, capsys, monkeypatch):
+    (tmp_path / "keys").write_text(f"team {'k' * 16} models=support\n")
+    server = start_fake("--api-key-file", tmp_path / "keys", *overlay_flags(overlays))
+    monkeypatch.setenv("FEV_API_KEY", "k" * 16)
+    rows, output = write_jsonl(tmp_path / "rows.jsonl", [noul_request()]), tmp_path / "out.jsonl"
+    assert tool("batch", rows, "--url", server.url, "--output", output) == 2
+    assert "This key may not use the default model, and the models here are support" in capsys.readouterr().err
+    assert tool("batch", rows, "--url", server.url, "--output", output, "--model", "support") == 0
+    assert responses(output)[0]["model"] == "support"
