@@ -154,7 +154,7 @@ class Connection(HttpToolsProtocol):
 
     def _drop(self) -> None:
         """Frees the response of a caller that doesn't read it."""
-        # uvloop ignores `abort` while `close` waits to send the rest. A shutdown fails that write.
+        # uvloop 0.22 ignores `abort` while `close` waits to send the rest. A shutdown fails that write.
         connection = socket.socket(fileno=self.transport.get_extra_info("socket").fileno())
         with contextlib.suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)

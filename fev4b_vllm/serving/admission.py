@@ -55,9 +55,11 @@ class _Class:
 
     def _count(self, ticket: _Ticket, tokens: int) -> None:
         self.running_tokens += tokens
-        replicas = range(len(self.replica_tokens)) if ticket.replica is None else [ticket.replica]
-        for replica in replicas:
-            self.replica_tokens[replica] += int(tokens / len(replicas))
+        if ticket.replica is None:
+            share = int(tokens / len(self.replica_tokens))
+            self.replica_tokens = [each + share for each in self.replica_tokens]
+        else:
+            self.replica_tokens[ticket.replica] += tokens
 
 
 class Admission:

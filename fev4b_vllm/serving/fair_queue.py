@@ -4,9 +4,12 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+_START = attrgetter("start")
 
 
 @dataclass(eq=False)
@@ -40,7 +43,7 @@ class FairQueue(Generic[T]):
         self._flow_of[item] = flow
 
     def peek(self) -> T:
-        return next(iter(min(self._waiting, key=lambda flow: flow.start).items))
+        return next(iter(min(self._waiting, key=_START).items))
 
     def pop(self) -> T:
         item = self.peek()
