@@ -1,8 +1,6 @@
 """Extends uvicorn's HTTP protocol with deadlines, a header limit, ignored upgrade offers and JSON errors."""
 
 import asyncio
-import contextlib
-import socket
 from http import HTTPStatus
 from typing import Any
 
@@ -75,7 +73,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._write_deadline = self.loop.call_later(self.read_timeout, self._drop)
+        self._write_deadline = self.loop.call_later(self.read_timeout, self.transport.abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -151,15 +149,6 @@ class Connection(HttpToolsProtocol):
             self._cut_off(408, f"The request took over {self.read_timeout:g} s to arrive (--read-timeout).")
         else:
             self.transport.abort()
-
-    def _drop(self) -> None:
-        """Frees the response of a caller that doesn't read it."""
-        # uvloop 0.22 ignores `abort` while `close` waits to send the rest. A shutdown fails that write.
-        connection = socket.socket(fileno=self.transport.get_extra_info("socket").fileno())
-        with contextlib.suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
-        connection.detach()
-        self.transport.abort()
 
     def _cut_off(self, status: int, message: str) -> None:
         if self._in_body:  # the app already has this request, and will log it
