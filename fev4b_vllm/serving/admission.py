@@ -19,7 +19,7 @@ from fev4b_vllm.serving.speed import Speed
 # Work in the engine: enough for one step and the next. The rest waits here, where it can still be refused.
 _ENGINE_SECONDS = 0.3
 # The same for bulk work, while it shares the server. An interactive call may wait for half as long again.
-_SHARED_BULK_SECONDS = 0.06
+_SHARED_BULK_SECONDS = 0.07
 _SHARED_FOR_SECONDS = 300  # after the last call from anyone else. Then a job gets large steps, which suit a GPU.
 _INTERACTIVE_WEIGHT = 9  # tokens for each bulk token, while both classes want more
 _REVIEW_SECONDS = 0.2
