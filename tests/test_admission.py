@@ -204,7 +204,7 @@ def test_the_books_balance_under_random_arrivals_and_cancellations():
             who = {"kind": rng.choice(["interactive", "bulk"]), "name": rng.choice("abc")}
             calls.append(asyncio.create_task(machine.call(rng.choice([10, 300, 5000]), rng.uniform(0, 5), **who)))
             await asyncio.sleep(rng.choice([0, 0, 0.2]))
-            assert admission.waiting + admission.running <= 20
+            assert admission.waiting + admission.running <= 10 + (10 + 5 + 4)  # later keys' even shares come on top
         assert {call.outcome for call in await asyncio.gather(*calls)} == {"answered", "refused", "gave up"}
         assert (admission.waiting, admission.running, admission.tokens) == (0, 0, 0)
         assert (await machine.call(5000, kind="bulk")).outcome == "answered"

@@ -4,6 +4,7 @@ import json
 import resource
 import select
 import socket
+import time
 from http.client import IncompleteRead
 
 import pytest
@@ -230,6 +231,20 @@ def test_a_caller_that_stops_reading_is_dropped(start_app, headers):
         wait_for(lambda: not server.uvicorn.server_state.connections)
         with pytest.raises(IncompleteRead):
             read_response(not_reading)
+
+
+def test_a_slow_reader_is_not_dropped(start_app):
+    server = start_app("--read-timeout", 1)
+    with server.connect() as connection:
+        (ours,) = wait_for(lambda: list(server.uvicorn.server_state.connections))
+        ours.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        connection.sendall(post_bytes(noul_request("~" * 1_000_000)).replace(b"systemone", b"tokenize", 1))
+        received = b""
+        while not received.endswith(b"]}"):
+            piece = connection.recv(8192)
+            assert piece, "the server has hung up"
+            received += piece
+            time.sleep(0.02)  # 2.5 s in all
 
 
 def test_an_idle_connection_outlives_the_read_timeout_and_a_proxys_idle_time(start_app):

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from fev4b_vllm.settings import QueueSettings
 from tests.test_admission import Machine, simulate
 
 
@@ -124,3 +125,27 @@ def test_a_request_with_several_prompts_may_use_every_replica():
             return {first, second}, third
 
     assert simulate(scenario) == ({0, 1}, None)
+
+
+def test_a_full_queue_leaves_each_job_its_share():
+    async def scenario():
+        machine = Machine(2000, 2000, QueueSettings(max_queued_requests=8))
+        return await asyncio.gather(machine.job("a", 500, 16, 100), machine.job("b", 500, 16, 100))
+
+    for calls in simulate(scenario):
+        assert tokens_answered(calls, 0, 100) == pytest.approx(2000 * 100 / 2, rel=0.1)
+
+
+def test_bulk_requests_with_several_prompts_keep_every_replica_busy():
+    async def scenario():
+        machine, replicas = Machine(8000, 2000, replicas=4), []
+
+        async def row():
+            async with machine.admission.turn(machine.caller("bulk"), 2000, prompts=2) as replica:
+                replicas.append(replica)
+                await asyncio.sleep(1)
+
+        await asyncio.gather(*(row() for _ in range(8)))
+        return machine.clock(), Counter(replicas)
+
+    assert simulate(scenario) == (pytest.approx(2), dict.fromkeys(range(4), 2))

@@ -1,6 +1,7 @@
 """Extends uvicorn's HTTP protocol with deadlines, a header limit, ignored upgrade offers and JSON errors."""
 
 import asyncio
+import math
 from http import HTTPStatus
 from typing import Any
 
@@ -73,7 +74,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._write_deadline = self.loop.call_later(self.read_timeout, self.transport.abort)
+        self._drop_unless_reading(math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -147,6 +148,12 @@ class Connection(HttpToolsProtocol):
     def _too_slow(self) -> None:
         if self._in_body or self._header_bytes:
             self._cut_off(408, f"The request took over {self.read_timeout:g} s to arrive (--read-timeout).")
+        else:
+            self.transport.abort()
+
+    def _drop_unless_reading(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._write_deadline = self.loop.call_later(self.read_timeout, self._drop_unless_reading, unsent)
         else:
             self.transport.abort()
 

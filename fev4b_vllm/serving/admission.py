@@ -6,6 +6,7 @@ a tenth. Nothing can overtake work that is in the engine, so little of it is let
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ _REVIEW_SECONDS = 0.2
 class _Ticket:
     caller: Caller
     tokens: int
-    spreads: bool  # over all replicas, as it has several prompts
+    spreads: bool  # its prompts go to all replicas, to be answered sooner
     replica: int | None = None
     called: asyncio.Event = field(default_factory=asyncio.Event)  # to run, or to be refused
 
@@ -38,7 +39,7 @@ class _Class:
     """The interactive requests, or the bulk ones."""
 
     def __init__(self, replicas: int) -> None:
-        self.accepted = 0  # at any stage, including those before the queue
+        self.accepted = Counter[str]()  # by key; at any stage, including those before the queue
         self.waiting = FairQueue[_Ticket]()
         self.running: set[_Ticket] = set()
         self.running_tokens = 0
@@ -106,21 +107,24 @@ class Admission:
     @contextmanager
     def place(self, caller: Caller) -> Iterator[None]:
         """Counts a request toward --max-queued-requests. Hold it from before the request's first wait."""
-        own = self._class_of(caller)
+        accepted, name = self._class_of(caller).accepted, caller.name
         most = caller.limits and caller.limits.max_queued_requests
-        if most and own.accepted >= most:
+        # A job takes each of its places again at once, so a key with less than an even share must get in regardless.
+        if most and accepted.total() >= most and not (caller.is_bulk and accepted[name] * len(accepted) < most):
             message = f"{most} {caller.kind} requests are waiting or running (--max-queued-requests)."
             raise Overloaded(message, self._retry_after(caller))
-        own.accepted += 1
+        accepted[name] += 1
         try:
             yield
         finally:
-            own.accepted -= 1
+            accepted[name] -= 1
+            if not accepted[name]:
+                del accepted[name]
 
     @asynccontextmanager
     async def turn(self, caller: Caller, tokens: int, prompts: int = 1) -> AsyncIterator[int | None]:
         """Waits for the engine, and gives the replica to use. None leaves it to vLLM, which spreads the prompts."""
-        ticket, own = _Ticket(caller, tokens, spreads=prompts > 1), self._class_of(caller)
+        ticket, own = _Ticket(caller, tokens, spreads=prompts > 1 and not caller.is_bulk), self._class_of(caller)
         self._admit(ticket, own)
         try:
             await ticket.called.wait()

@@ -17,6 +17,7 @@ from fev4b_vllm.api import strict_json
 from fev4b_vllm.api.request_class import CLASS_HEADER
 from fev4b_vllm.errors import InputError, InvalidRequest
 from fev4b_vllm.tools.table import printable
+from fev4b_vllm.tools.window import Window
 
 WAITS = (0.5, 1.0, 2.0, 4.0)  # seconds before each further attempt
 _LONGEST_WAIT = 60.0
@@ -83,18 +84,29 @@ class Client:
         # Each call in flight has its own client, because httpx's pool costs each call the square of its connections.
         self._idle = [self._new_client()]
         self._answers = 0
+        self._window = Window()
         self._in_flight: set[object] = set()
 
     async def send(self, path: str, body: Mapping[str, Any] | None = None) -> Reply:
         """Retries transient errors. Returns the first other reply, or the last error once the retries are used up."""
+        if body is None:  # a listing doesn't wait in the queue
+            return await self._send_patiently(path, body, None)
+        with self._window.call() as number:
+            return await self._send_patiently(path, body, number)
+
+    async def _send_patiently(self, path: str, body: Mapping[str, Any] | None, number: int | None) -> Reply:
         waits = list(WAITS)
         while True:
+            if number is not None:
+                await self._window.reach(number)
             answers_before = self._answers
             reply = await self._send_once(path, body)
             if not (reply.is_queue_full or (reply.may_pass and waits)):
                 self._answers += reply.is_success and body is not None
                 return reply
             others = set(self._in_flight)
+            if reply.is_queue_full:
+                self._window.shrink(len(others))
             await asyncio.sleep(_asked_wait(reply) or (waits or WAITS)[0] * random.uniform(0.75, 1))
             works_for_us = self._answers > answers_before or not others.isdisjoint(self._in_flight)
             is_full_of_our_own = reply.status == 429 and works_for_us

@@ -90,7 +90,8 @@ class _Remote:
             self._check_author(reply)
             self._failures_in_a_row = 0
             return dict(reply.document)
-        if reply.is_unreachable or reply.status in _NO_REQUEST_WOULD_DO or _blames_the_model_name(reply):
+        has_stopped = reply.is_unreachable or (reply.status == 503 and self._signature)  # ours drains, or has stalled
+        if has_stopped or reply.status in _NO_REQUEST_WOULD_DO or _blames_the_model_name(reply):
             raise self._lost(reply)
         if reply.status not in _REQUESTS_FAULT:
             # If the server is gone or fails every request, stop the run, and don't mark every row as failed.

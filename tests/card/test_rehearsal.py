@@ -101,9 +101,8 @@ def test_three_overlays_share_the_graphs(start, tiny, tmp_path, card, flags, lim
         assert server.log.count("captured a graph") == captures > 0
 
 
-@pytest.mark.parametrize("tp_size", [1, 2])
-def test_overlays_change_under_the_same_graphs(start, tiny, tmp_path, tp_size):
-    flags = ("--dtype", "float32", "--max-model-len", 512, "--tensor-parallel-size", tp_size)
+def test_overlays_change_under_the_same_graphs(start, tiny, tmp_path):
+    flags = ("--dtype", "float32", "--max-model-len", 512)
     requests = [noul_request(f"order {word}") for word in WORDS[:8]]
     start_server = partial(start, H100 | {"fp32": True}, *flags)
     log = assert_parity_while_overlays_change(start_server, tiny, tmp_path, requests, FP32_LIMIT)

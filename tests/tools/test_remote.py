@@ -9,6 +9,7 @@ import pytest
 
 from fev4b_vllm.api.schema import validate_request
 from fev4b_vllm.errors import TargetLost
+from fev4b_vllm.tools import client
 from fev4b_vllm.tools.batch import journal
 from fev4b_vllm.tools.client import key_variable
 from fev4b_vllm.tools.remote import remote
@@ -123,6 +124,49 @@ def test_a_job_waits_behind_anothers_work_while_the_server_lives(
         finally:
             engine.release()
         assert job.result(60) == status
+
+
+def test_a_draining_server_gives_no_row_an_error(start_fake, engine, impatient, tmp_path):
+    server, output = start_fake(), tmp_path / "out.jsonl"
+    engine.hold()
+    with server.begin(noul_request()):
+        server.wait_accepted(1)
+        server.process.terminate()
+        wait_for(lambda: "Draining" in server.log)
+        assert tool("batch", numbered(tmp_path, 3), "--output", output, "--url", server.url) == 3
+    assert output.read_text() == ""
+
+
+def test_after_a_full_queue_fewer_rows_are_sent_and_the_oldest_first(monkeypatch):
+    """The server holds three rows, answers them in turn, and refuses any more."""
+    held, answered, refused = [], [], []
+
+    async def send_once(self, path, body):
+        if len(held) == 3:
+            refused.append(body["row"])
+            return client.Reply(429, {"x-fev-class": "bulk", "retry-after-ms": "1"}, None, "")
+        held.append(body["row"])
+        self._in_flight.add(body["row"])
+        while held[0] != body["row"]:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0.005)
+        self._in_flight.remove(body["row"])
+        answered.append(held.pop(0))
+        return client.Reply(200, {}, {}, "")
+
+    async def job():
+        sender, rows = client.Client("http://127.0.0.1:1", "FEV_API_KEY"), iter(range(60))
+
+        async def work():
+            for row in rows:
+                await sender.send("/", {"row": row})
+
+        await asyncio.gather(*(work() for _ in range(16)))
+
+    monkeypatch.setattr(client.Client, "_send_once", send_once)
+    asyncio.run(job())
+    assert len(answered) == 60 and len(refused) < 80
+    assert max(abs(row - place) for place, row in enumerate(answered)) <= 4
 
 
 def test_429s_are_waited_out_behind_one_slow_row_of_our_own(other, impatient, tmp_path):
