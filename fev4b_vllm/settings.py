@@ -223,9 +223,7 @@ class HttpSettings(Settings):
     allowed_origin: list[Annotated[str, AfterValidator(_origin)]] = Field(
         [], description="a site whose pages may call from a browser, such as http://localhost:3000; repeatable"
     )
-    read_timeout: float = Field(
-        10, gt=0, description="seconds for a request to arrive, and for its response to be read"
-    )
+    read_timeout: float = Field(10, gt=0, description="seconds for a request to arrive, or for a pause in reading")
     drain_timeout: float = Field(60, gt=0, description="seconds for accepted requests to finish after SIGTERM")
     no_playground: bool = Field(False, description="don't serve the page at /")
     log_format: Literal["text", "json"] = Field("text", description="the format of the log on standard error")
