@@ -26,7 +26,8 @@ class Factors(NamedTuple):
 class Projection(nn.Module):
     """All adapters' factors lie side by side, as if they were those of one adapter of a higher rank."""
 
-    factors_in: Callable[[Mapping[str, Tensor]], Factors]  # takes this layer's share from an adapter's tensors
+    # Takes this layer's share from an adapter's tensors. `Weights` sets it, for a layer of a backbone.
+    factors_in: Callable[[Mapping[str, Tensor]], Factors] | None = None
 
     def __init__(self, adapters: Sequence[Factors], dtype: torch.dtype, spare_rows: int = 0) -> None:
         super().__init__()
@@ -46,6 +47,7 @@ class Projection(nn.Module):
 
     def load_adapter(self, slot: int, tensors: Mapping[str, Tensor]) -> None:
         """Every adapter has the same rank."""
+        assert self.factors_in
         factors = self.factors_in(tensors)
         if rank := len(factors.a):
             self._write(slice(slot * rank, (slot + 1) * rank), factors)
